@@ -1,0 +1,74 @@
+/* What a built op library and the runtime know of each other. Plain C, with no torch in it, so
+ * one library serves every torch build.
+ *
+ * A library exports `tto_main`, a tvm-ffi function over the op's arguments, outputs and scratch,
+ * and `tto_services`, which the runtime fills in when it loads the library. */
+#ifndef TTO_ABI_H_
+#define TTO_ABI_H_
+
+#include <stdint.h>
+#include <tvm/ffi/c_api.h>
+
+#define TTO_ABI_VERSION 1
+#define TTO_MAX_DEVICES 64
+
+/* Bytes in the library, and what each device made of them: a CUDA module, or a copy. */
+typedef struct {
+  const void* bytes;
+  int64_t size;
+  void* loaded[TTO_MAX_DEVICES];
+} TtoBlob;
+
+typedef struct {
+  TtoBlob* image;
+  const char* name;
+  struct {
+    void* function;
+    int64_t shared_bytes; /* how much dynamic shared memory it has been granted */
+  } loaded[TTO_MAX_DEVICES];
+} TtoKernel;
+
+enum { TTO_COOPERATIVE = 1, TTO_DEPENDENT = 2 };
+
+typedef struct {
+  int64_t grid[3], block[3], cluster[3], shared_bytes, flags;
+} TtoLaunch;
+
+enum { TTO_NONE, TTO_INT, TTO_FLOAT, TTO_BOOL, TTO_INTS, TTO_BOOLS, TTO_TENSOR };
+
+/* An argument of a torch operator. A tensor is a view: `i` is its slot, and `list` holds its
+ * offset, `count` sizes and `count` strides. */
+typedef struct {
+  int32_t kind, count;
+  int64_t i;
+  double f;
+  const int64_t* list;
+} TtoArgument;
+
+/* What a torch operator must return. A size of -1 is filled in. A slot of -1 drops the result. */
+typedef struct {
+  int32_t slot, dtype, ndim;
+  int64_t* shape;
+  void* data;
+} TtoResult;
+
+/* The `handle` of `tto_main`. `values` follows Signature.symbols. */
+typedef struct {
+  const int64_t* values;
+  int32_t fault; /* an expression divided by zero or overflowed */
+} TtoCall;
+
+/* Tensors live in slots: the operands first, then temporaries. A dtype is a c10::ScalarType.
+ * Those that return int give 0, or -1 with the error kept for the runtime to throw. */
+typedef struct {
+  int (*launch)(TtoKernel* kernel, const TtoLaunch* launch, void** parameters);
+  int (*allocate)(int slot, int dtype, int ndim, const int64_t* shape, int zeroed, void** data);
+  int (*constant)(int slot, int dtype, TtoBlob* blob, void** data);
+  void (*release)(int slot);
+  int (*call_operator)(const char* name, const char* overload, const TtoArgument* arguments,
+                       int num_arguments, TtoResult* results, int num_results);
+  void* (*allocate_workspace)(int device_type, int device_id, uint64_t bytes, int code, int bits);
+  int (*free_workspace)(int device_type, int device_id, void* data);
+} TtoServices;
+
+#endif

@@ -1,0 +1,89 @@
+// An op as C++ knows it: its signature, and the variants that have been built for it.
+// Each constructor reads what engine/encoding.py writes, field by field.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "../abi.h"
+#include "expression.h"
+
+namespace tto {
+
+struct Number {
+  explicit Number(Tokens& tokens) : value(tokens.next()) {}
+  int64_t value;
+};
+
+enum class Kind { kTensor, kInt, kFloat, kBool };
+
+// An argument, an output or a scratch tensor.
+struct Operand {
+  explicit Operand(Tokens& t)
+      : name(t.next<std::string>()), kind(Kind(t.next())), slot(t.next()), dtype(t.next()),
+        star(t.next()), strided(t.next()), optional(t.next()), mutated(t.next()), zeros(t.next()),
+        dynamic(t.next()), shape(t.list<Expression>()) {}
+
+  std::string name;
+  Kind kind;
+  int slot;   // in the call's values: of a scalar, or of a strided tensor's strides and address
+  int dtype;  // a c10::ScalarType; variable v is -1 - v
+  int star;   // which *name its leading dimensions are, or -1
+  bool strided, optional, mutated, zeros;
+  bool dynamic;  // its shape depends on data
+  std::vector<Expression> shape;
+};
+
+struct Solution {
+  explicit Solution(Tokens& t)
+      : slot(t.next()), operand(t.next()), axis(t.next()), scale(t.next()), offset(t) {}
+  int slot, operand, axis;
+  int64_t scale;
+  Expression offset;
+};
+
+struct Variant {
+  explicit Variant(Tokens& t)
+      : general(t.next()), key(t.list<Number>()), guards(t.list<Expression>()),
+        supplies(t.list<Number>()) {}
+
+  bool general;                  // tried last
+  std::vector<Number> key;       // as Frame::key
+  std::vector<Expression> guards;
+  std::vector<Number> supplies;  // for each output, whether the library allocates it
+  TVMFFISafeCallType entry = nullptr;
+  std::atomic<Variant*> next{nullptr};
+};
+
+// Never freed: another thread may be inside a call while the op is redefined.
+struct Op {
+  explicit Op(Tokens& t, const char* title)
+      : title(title), num_arguments(t.next()), num_outputs(t.next()), num_values(t.next()),
+        num_dtypes(t.next()), num_stars(t.next()), operands(t.list<Operand>()),
+        solutions(t.list<Solution>()), conditions(t.list<Expression>()),
+        specialized(t.list<Number>()) {
+    for (const Operand& operand : operands) mutates |= operand.mutated;
+  }
+
+  // Calls read the list with no lock, so a variant is complete before it is linked in.
+  void add(Variant* variant) {
+    std::lock_guard<std::mutex> lock(adding);
+    std::atomic<Variant*>* link = &variants;
+    while (link->load() && (variant->general || !link->load()->general)) link = &link->load()->next;
+    variant->next = link->load();
+    link->store(variant);
+  }
+
+  std::string title;  // the name and signature, which start every message
+  int num_arguments, num_outputs, num_values, num_dtypes, num_stars;
+  std::vector<Operand> operands;
+  std::vector<Solution> solutions;
+  std::vector<Expression> conditions;
+  std::vector<Number> specialized;
+  bool mutates = false;
+  std::atomic<uint64_t> warned{0};  // a bit for each argument whose copy has been reported
+  std::atomic<Variant*> variants{nullptr};
+  std::mutex adding;
+};
+
+}  // namespace tto

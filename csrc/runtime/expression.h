@@ -1,0 +1,111 @@
+// Integer expressions in postfix form, and the token stream that engine/encoding.py sends them in.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <cstdint>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace tto {
+
+class Tokens {
+ public:
+  explicit Tokens(const char* text) : stream_(text) {}
+
+  template <typename T = int64_t>
+  T next() {
+    T value;
+    TORCH_CHECK(stream_ >> value, "torch_tvm_ops: malformed op description");
+    return value;
+  }
+
+  template <typename T>
+  std::vector<T> list() {
+    std::vector<T> items;
+    for (int64_t count = next(); count > 0; --count) items.emplace_back(*this);
+    return items;
+  }
+
+ private:
+  std::istringstream stream_;
+};
+
+class Expression {
+ public:
+  explicit Expression(Tokens& tokens) : steps_(tokens.list<Step>()) {}
+
+  // False when it divides by zero or overflows.
+  bool evaluate(const int64_t* values, int64_t& result) const {
+    if (steps_.size() == 1) {
+      result = steps_[0].op == kSymbol ? values[steps_[0].operand] : steps_[0].operand;
+      return true;
+    }
+    int64_t stack[kMaxStack];
+    int top = 0;
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      const auto [op, operand] = steps_[i];
+      if (op == kNumber || op == kSymbol) {
+        if (top == kMaxStack) return false;
+        stack[top++] = op == kSymbol ? values[operand] : operand;
+      } else if (op == kAnd || op == kOr) {  // `operand` steps hold the right-hand side
+        if ((stack[top - 1] != 0) == (op == kOr)) i += operand;
+        else --top;
+      } else if (op == kNot || op == kTruth) {
+        stack[top - 1] = (stack[top - 1] != 0) == (op == kTruth);
+      } else if (op == kNextPow2) {
+        int64_t& a = stack[top - 1];
+        if (a > int64_t{1} << 62) return false;
+        a = a <= 1 ? 1 : int64_t{1} << (64 - __builtin_clzll(a - 1));
+      } else {
+        --top;
+        if (!combine(op, stack[top - 1], stack[top])) return false;
+      }
+    }
+    result = stack[0];
+    return true;
+  }
+
+  bool holds(const int64_t* values) const {
+    int64_t result;
+    return evaluate(values, result) && result != 0;
+  }
+
+ private:
+  static constexpr int kMaxStack = 256;
+  enum Op { kNumber, kSymbol, kAdd, kSub, kMul, kDiv, kMod, kCeilDiv, kMin, kMax, kEq, kNe, kLt,
+            kLe, kGt, kGe, kAnd, kOr, kNot, kTruth, kNextPow2 };
+
+  struct Step {
+    explicit Step(Tokens& tokens) : op(Op(tokens.next())), operand(tokens.next()) {}
+    Op op;
+    int64_t operand;
+  };
+
+  static bool combine(Op op, int64_t& a, int64_t b) {
+    switch (op) {
+      case kAdd: return !__builtin_add_overflow(a, b, &a);
+      case kSub: return !__builtin_sub_overflow(a, b, &a);
+      case kMul: return !__builtin_mul_overflow(a, b, &a);
+      case kMin: a = a < b ? a : b; return true;
+      case kMax: a = a > b ? a : b; return true;
+      case kEq: a = a == b; return true;
+      case kNe: a = a != b; return true;
+      case kLt: a = a < b; return true;
+      case kLe: a = a <= b; return true;
+      case kGt: a = a > b; return true;
+      case kGe: a = a >= b; return true;
+      default: break;
+    }
+    if (b == 0 || (b == -1 && a == INT64_MIN)) return false;
+    int64_t quotient = a / b, rest = a % b;
+    if (rest != 0 && (rest < 0) != (b < 0)) --quotient, rest += b;
+    a = op == kMod ? rest : quotient + (op == kCeilDiv && rest != 0);
+    return true;
+  }
+
+  std::vector<Step> steps_;
+};
+
+}  // namespace tto

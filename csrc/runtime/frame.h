@@ -1,0 +1,193 @@
+// The state of one call: the arguments matched to the signature, and the tensors in use.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <cstring>
+#include <exception>
+
+#include "description.h"
+#include "dlpack.h"
+#include "driver.h"
+
+namespace tto {
+
+using Sizes = c10::SmallVector<int64_t, 6>;
+
+inline bool is_aligned(const at::Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
+// A tensor as the kernel sees it, with any leading dimensions flattened into one.
+struct View {
+  Sizes shape, strides;
+  DLTensor dlpack;
+};
+
+struct Frame {
+  explicit Frame(Op& op)
+      : op(op), tensors(op.operands.size()), views(op.operands.size()), values(op.num_values, 0),
+        key(op.num_dtypes, -1), leading(op.num_stars) {}
+
+  // False when the arguments do not fit. spec/binding.py then says why.
+  bool bind(const c10::IValue* arguments) {
+    uint64_t absent = 0;
+    for (int i = 0; i < op.num_arguments; ++i) {
+      const Operand& operand = op.operands[i];
+      const c10::IValue& argument = arguments[i];
+      if (operand.kind != Kind::kTensor) {
+        if (!bind_scalar(operand, argument)) return false;
+      } else if (argument.isTensor() && argument.toTensor().defined()) {
+        if (!bind_tensor(i, argument.toTensor())) return false;
+      } else if (operand.optional) {
+        absent |= uint64_t{1} << i;
+      } else {
+        return false;
+      }
+    }
+    if (!bind_dimensions()) return false;
+    for (const Expression& condition : op.conditions)
+      if (!condition.holds(values.data())) return false;
+    for (size_t i = op.num_arguments; i < op.operands.size(); ++i) {
+      for (const Expression& dim : op.operands[i].shape) {
+        int64_t& size = views[i].shape.emplace_back();
+        if (!dim.evaluate(values.data(), size) || size < 0) return false;
+      }
+    }
+    key.push_back(absent);
+    key.push_back(device.is_cuda() ? device.index() : -1);
+    for (const Number& slot : op.specialized) key.push_back(values[slot.value]);
+    return true;
+  }
+
+  const Variant* find_variant() const {
+    for (const Variant* variant = op.variants; variant; variant = variant->next) {
+      bool fits = true;
+      for (size_t i = 0; fits && i < key.size(); ++i) fits = key[i] == variant->key[i].value;
+      for (const Expression& guard : variant->guards) fits = fits && guard.holds(values.data());
+      if (fits) return variant;
+    }
+    return nullptr;
+  }
+
+  c10::ScalarType dtype(const Operand& operand) const {
+    return c10::ScalarType(operand.dtype < 0 ? key[-1 - operand.dtype] : operand.dtype);
+  }
+
+  // The shape that torch sees for an operand that the op allocates.
+  Sizes full_shape(int i) const {
+    const int star = op.operands[i].star;
+    if (star < 0) return views[i].shape;
+    Sizes shape(leading[star]->begin(), leading[star]->end());
+    shape.append(views[i].shape.begin() + 1, views[i].shape.end());
+    return shape;
+  }
+
+  at::Tensor allocate(c10::IntArrayRef shape, c10::ScalarType type, bool zeroed = false) const {
+    const bool cuda = device.is_cuda();
+    const c10::DispatchKeySet keys(cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+    at::Tensor tensor = at::detail::empty_generic(shape, c10::GetAllocator(device.type()), keys,
+                                                  type, std::nullopt);
+    if (zeroed && tensor.numel()) {
+      if (cuda) Driver::get().zero(tensor.mutable_data_ptr(), tensor.nbytes(), stream);
+      else std::memset(tensor.mutable_data_ptr(), 0, tensor.nbytes());
+    }
+    return tensor;
+  }
+
+  at::Tensor& slot(int i) {
+    if (size_t(i) >= tensors.size()) tensors.resize(i + 1);
+    return tensors[i];
+  }
+
+  Op& op;
+  c10::SmallVector<at::Tensor, 8> tensors;  // the operands, then the library's temporaries
+  c10::SmallVector<View, 8> views;
+  c10::SmallVector<int64_t, 16> values;
+  c10::SmallVector<int64_t, 8> key;  // dtype variables, absent arguments, device, specialised values
+  c10::SmallVector<std::optional<c10::IntArrayRef>, 2> leading;
+  c10::Device device{c10::DeviceType::Meta};
+  void* stream = nullptr;
+  TtoCall call{};
+  std::vector<at::Tensor> workspaces;
+  std::exception_ptr error;  // thrown by a service; it cannot unwind through the library
+
+ private:
+  bool bind_scalar(const Operand& operand, const c10::IValue& argument) {
+    int64_t& value = values[operand.slot];
+    if (operand.kind == Kind::kFloat && (argument.isDouble() || argument.isInt())) {
+      const double number = argument.isInt() ? argument.toInt() : argument.toDouble();
+      std::memcpy(&value, &number, sizeof number);
+    } else if (operand.kind != Kind::kFloat && (argument.isInt() || argument.isBool())) {
+      value = argument.isInt() ? argument.toInt() : argument.toBool();
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  bool bind_tensor(int i, const at::Tensor& tensor) {
+    const Operand& operand = op.operands[i];
+    if (device.is_meta()) device = tensor.device();
+    if (tensor.device() != device || tensor.layout() != c10::kStrided) return false;
+    if (operand.dtype < 0 && key[-1 - operand.dtype] < 0)
+      key[-1 - operand.dtype] = int(tensor.scalar_type());
+    if (tensor.scalar_type() != dtype(operand)) return false;
+
+    const c10::IntArrayRef sizes = tensor.sizes();
+    const bool starred = operand.star >= 0;
+    const int64_t lead = int64_t(sizes.size()) - int64_t(operand.shape.size()) + starred;
+    if (starred ? lead < 0 : lead != 0) return false;
+    View& view = views[i];
+    if (starred) {
+      auto& expected = leading[operand.star];
+      if (!expected) expected = sizes.slice(0, lead);
+      else if (*expected != sizes.slice(0, lead)) return false;
+      view.shape.push_back(c10::multiply_integers(*expected));
+    }
+    view.shape.append(sizes.begin() + lead, sizes.end());
+    tensors[i] = tensor;
+    return !operand.strided || bind_layout(operand, tensor, lead, view);
+  }
+
+  bool bind_layout(const Operand& operand, const at::Tensor& tensor, int64_t lead, View& view) {
+    if (operand.star >= 0) {
+      int64_t stride = 0;
+      for (int64_t axis = 0, kept = 0; axis < lead; ++axis) {
+        if (tensor.size(axis) == 1) continue;
+        if (kept++ && stride != tensor.size(axis) * tensor.stride(axis) && tensor.numel()) return false;
+        stride = tensor.stride(axis);
+      }
+      view.strides.push_back(stride);
+    }
+    view.strides.append(tensor.strides().begin() + lead, tensor.strides().end());
+    int64_t* next = std::copy(view.strides.begin(), view.strides.end(), &values[operand.slot]);
+    *next = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+    return true;
+  }
+
+  bool bind_dimensions() {
+    // Of two optional tensors with one dimension, the later one sets it; both are checked below.
+    for (const Solution& solution : op.solutions) {
+      if (!tensors[solution.operand].defined()) continue;
+      int64_t offset, size = views[solution.operand].shape[solution.axis];
+      if (!solution.offset.evaluate(values.data(), offset)) return false;
+      size = std::max<int64_t>(size - offset, 0);
+      values[solution.slot] = solution.scale == 1 ? size : size / solution.scale;
+    }
+    for (int i = 0; i < op.num_arguments; ++i) {
+      for (size_t axis = 0; axis < views[i].shape.size(); ++axis) {
+        int64_t size;
+        if (!op.operands[i].shape[axis].evaluate(values.data(), size)) return false;
+        if (size != views[i].shape[axis]) return false;
+      }
+    }
+    return true;
+  }
+};
+
+inline thread_local Frame* current_frame = nullptr;
+
+}  // namespace tto

@@ -1,0 +1,172 @@
+// The two kernels that every op has in torch's dispatcher.
+//
+// Each handles the common case alone. For the rest (a wrong call, a variant not yet built, a
+// gradient) it hands the call to the op's Python kernel. That one is registered for all back ends,
+// so redispatching to a back end that has no C++ kernel reaches it, and Python's exceptions pass
+// through unchanged.
+#pragma once
+
+#include <ATen/core/grad_mode.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "overlap.h"
+#include "services.h"
+
+namespace tto {
+
+class BackendKernel final : public c10::OperatorKernel {
+ public:
+  explicit BackendKernel(Op& op) : op_(op) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    Frame frame(op_);
+    const c10::IValue* arguments = &*(stack->end() - op_.num_arguments);
+    const Variant* variant = frame.bind(arguments) ? frame.find_variant() : nullptr;
+    if (!variant) return handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse3), stack);
+
+    c10::OptionalDeviceGuard guard;
+    if (frame.device.is_cuda()) {
+      TORCH_CHECK(frame.device.index() < TTO_MAX_DEVICES, "ops run on the first 64 GPUs only");
+      guard.reset_device(frame.device);
+      frame.stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(frame.device).native_handle();
+      Driver::get().ensure_context(frame.device.index());
+    }
+    if (op_.mutates) begin_mutation(frame);
+    make_dense(frame);
+    if (allocate_results(frame, *variant)) run(frame, *variant);
+    for (int i = 0; op_.mutates && i < op_.num_arguments; ++i) {
+      if (!op_.operands[i].mutated || !frame.tensors[i].defined()) continue;
+      if (!frame.tensors[i].is_same(arguments[i].toTensor())) arguments[i].toTensor().copy_(frame.tensors[i]);
+    }
+    torch::jit::drop(*stack, op_.num_arguments);
+    for (int i = op_.num_arguments; i < op_.num_arguments + op_.num_outputs; ++i)
+      stack->emplace_back(std::move(frame.tensors[i]));
+  }
+
+ private:
+  static constexpr int64_t kQuietCopyBytes = 1 << 20;
+
+  void begin_mutation(Frame& frame) const {
+    for (int i = 0; i < op_.num_arguments; ++i) {
+      const at::Tensor& tensor = frame.tensors[i];
+      if (!op_.operands[i].mutated || !tensor.defined()) continue;
+      const std::string& name = op_.operands[i].name;
+      TORCH_CHECK(!Overlap::within(tensor), op_.title, "\nargument '", name, "' is mutated, but it ",
+                  "overlaps itself (shape ", tensor.sizes(), ", strides ", tensor.strides(), "); clone it first");
+      for (int j = 0; j < op_.num_arguments; ++j)
+        TORCH_CHECK(j == i || !frame.tensors[j].defined() || !Overlap::between(tensor, frame.tensors[j]),
+                    op_.title, "\nargument '", name, "' is mutated, but it overlaps argument '",
+                    op_.operands[j].name, "'; clone one of them first");
+    }
+    for (int i = 0; i < op_.num_arguments; ++i)
+      if (op_.operands[i].mutated && frame.tensors[i].defined())
+        frame.tensors[i].unsafeGetTensorImpl()->bump_version();
+  }
+
+  void make_dense(Frame& frame) const {
+    for (int i = 0; i < op_.num_arguments; ++i) {
+      at::Tensor& tensor = frame.tensors[i];
+      if (!tensor.defined() || op_.operands[i].strided) continue;
+      if (tensor.is_contiguous() && is_aligned(tensor)) continue;
+      const uint64_t bit = uint64_t{1} << i;
+      if (tensor.nbytes() > kQuietCopyBytes && !(op_.warned.fetch_or(bit) & bit))
+        TORCH_WARN(op_.title, "\nargument '", op_.operands[i].name, "' (", tensor.nbytes(), " bytes) is ",
+                   "copied on each call like this one, because it is not contiguous and aligned to 16 bytes. ",
+                   "Declare it strided[...] to pass it as it lies.");
+      const c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+      tensor = frame.allocate(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
+    }
+  }
+
+  // Returns whether the kernel has any element to write.
+  bool allocate_results(Frame& frame, const Variant& variant) const {
+    const int first = op_.num_arguments, scratch = first + op_.num_outputs;
+    bool has_work = false;
+    for (int i = 0; i < scratch && !has_work; ++i)
+      if (i >= first || (op_.operands[i].mutated && frame.tensors[i].defined()))
+        has_work = op_.operands[i].dynamic || c10::multiply_integers(frame.views[i].shape) != 0;
+    for (int i = first; i < int(op_.operands.size()); ++i) {
+      if (has_work && i < scratch && variant.supplies[i - first].value) continue;
+      const Operand& operand = op_.operands[i];
+      frame.tensors[i] = frame.allocate(frame.full_shape(i), frame.dtype(operand), operand.zeros);
+    }
+    return has_work;
+  }
+
+  void run(Frame& frame, const Variant& variant) const {
+    c10::SmallVector<TVMFFIAny, 12> operands(op_.operands.size());
+    for (size_t i = 0; i < operands.size(); ++i) describe(frame, i, operands[i]);
+    frame.call.values = frame.values.data();
+    TVMFFIAny result{};
+    const Environment environment(frame);
+    if (variant.entry(&frame.call, operands.data(), operands.size(), &result)) raise(frame);
+    if (result.type_index >= kTVMFFIStaticObjectBegin) TVMFFIObjectDecRef(result.v_obj);
+    for (int i = op_.num_arguments; i < op_.num_arguments + op_.num_outputs; ++i)
+      if (variant.supplies[i - op_.num_arguments].value && !op_.operands[i].dynamic)
+        frame.tensors[i].unsafeGetTensorImpl()->set_sizes_contiguous(frame.full_shape(i));
+  }
+
+  void describe(Frame& frame, size_t i, TVMFFIAny& any) const {
+    const Operand& operand = op_.operands[i];
+    any = TVMFFIAny{};
+    if (operand.kind != Kind::kTensor) {
+      any.type_index = operand.kind == Kind::kInt ? kTVMFFIInt : operand.kind == Kind::kFloat ? kTVMFFIFloat : kTVMFFIBool;
+      any.v_int64 = frame.values[operand.slot];
+      return;
+    }
+    const at::Tensor& tensor = frame.tensors[i];
+    if (!tensor.defined()) return;
+    View& view = frame.views[i];
+    if (!operand.strided) {
+      view.strides.resize(view.shape.size());
+      int64_t stride = 1;
+      for (int axis = int(view.shape.size()) - 1; axis >= 0; stride *= view.shape[axis--])
+        view.strides[axis] = stride;
+    }
+    void* data = operand.mutated ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+    view.dlpack = {data, to_dlpack(frame.device), int(view.shape.size()), to_dlpack(tensor.scalar_type()),
+                   view.shape.data(), view.strides.data(), 0};
+    any.type_index = kTVMFFIDLTensorPtr;
+    any.v_ptr = &view.dlpack;
+  }
+
+  [[noreturn]] void raise(Frame& frame) const {
+    TVMFFIObjectHandle error = nullptr;
+    TVMFFIErrorMoveFromRaised(&error);
+    std::string kind, message = "the kernel failed";
+    if (error) {
+      const TVMFFIErrorCell* cell = TVMFFIErrorGetCellPtr(error);
+      kind.assign(cell->kind.data, cell->kind.size);
+      message.assign(cell->message.data, cell->message.size);
+      TVMFFIObjectDecRef(error);
+    }
+    if (frame.error) std::rethrow_exception(frame.error);
+    TORCH_CHECK_INDEX(kind != "IndexError", op_.title, "\n", message);
+    TORCH_CHECK(false, op_.title, "\n", message);
+  }
+
+  Op& op_;
+};
+
+class AutogradKernel final : public c10::OperatorKernel {
+ public:
+  explicit AutogradKernel(const Op& op) : num_arguments_(op.num_arguments) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    for (const c10::IValue& argument : torch::jit::last(*stack, num_arguments_))
+      if (argument.isTensor() && needs_gradient(argument.toTensor()))
+        return handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::AutogradPrivateUse3), stack);
+    const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset);
+    handle.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  }
+
+ private:
+  static bool needs_gradient(const at::Tensor& tensor) {
+    if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->autograd_meta()) return false;
+    return (at::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
+  }
+
+  int num_arguments_;
+};
+
+}  // namespace tto

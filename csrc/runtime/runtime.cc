@@ -1,0 +1,72 @@
+// The runtime's one translation unit, and the C functions through which engine/runtime.py drives it.
+#include <torch/library.h>
+
+#include "kernels.h"
+
+namespace {
+
+thread_local std::string last_error;
+
+// Null on failure, with the reason in tto_last_error.
+template <typename Body>
+void* reported(Body body) noexcept {
+  try {
+    return body();
+  } catch (const c10::Error& error) {
+    last_error = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    last_error = error.what();
+  }
+  return nullptr;
+}
+
+template <typename Kernel>
+void implement(torch::Library& library, const char* name, c10::DispatchKey key, tto::Op& op) {
+  auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op));
+  library.impl(name, torch::dispatch(key, std::move(kernel)));
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+const char* tto_last_error() { return last_error.c_str(); }
+
+void* tto_describe(const char* description, const char* title) {
+  return reported([&] {
+    tto::Tokens tokens(description);
+    return new tto::Op(tokens, title);
+  });
+}
+
+void* tto_register(tto::Op* op, const char* space, const char* name) {
+  return reported([&] {
+    auto library = std::make_unique<torch::Library>(torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__);
+    implement<tto::BackendKernel>(*library, name, c10::DispatchKey::CPU, *op);
+    implement<tto::BackendKernel>(*library, name, c10::DispatchKey::CUDA, *op);
+    implement<tto::AutogradKernel>(*library, name, c10::DispatchKey::AutogradCPU, *op);
+    implement<tto::AutogradKernel>(*library, name, c10::DispatchKey::AutogradCUDA, *op);
+    return library.release();
+  });
+}
+
+void tto_unregister(torch::Library* library) { delete library; }
+
+void* tto_install(tto::Op* op, const char* description, const char* path) {
+  return reported([&] {
+    void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    TORCH_CHECK(library, dlerror());
+    auto* version = static_cast<const int*>(dlsym(library, "tto_abi_version"));
+    TORCH_CHECK(version && *version <= TTO_ABI_VERSION, path, " was built by a newer torch-tvm-ops");
+    *static_cast<TtoServices*>(dlsym(library, "tto_services")) = tto::kServices;
+    tto::Tokens tokens(description);
+    auto* variant = new tto::Variant(tokens);
+    variant->entry = reinterpret_cast<TVMFFISafeCallType>(dlsym(library, "tto_main"));
+    op->add(variant);
+    return variant;
+  });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

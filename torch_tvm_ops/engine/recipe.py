@@ -1,0 +1,89 @@
+"""A Recipe knows how to build an op's code. Each frontend supplies one."""
+
+import threading
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import CompileError
+from ..spec.case import Case
+from ..spec.fingerprint import digest
+from ..spec.signature import Signature
+from ..toolchain import locate, process
+from ..toolchain.program import Program
+from . import cache
+from .variant import SOURCE, Facts, Variant, identity
+
+# After this many builds for classes of shape, a process settles for the general variant.
+MAX_SPECIALIZED_BUILDS = 23
+
+# TVM's parser, Triton and CuteDSL all keep global state while they trace.
+compiler_lock = threading.RLock()
+builds_made: Counter[str] = Counter()  # by cache key, in this process
+
+
+class NoGradient(Exception):
+    """A gradient cannot be derived. The message names what lacks a rule."""
+
+
+class Recipe:
+    fingerprint: str  # covers the source and every option
+    callees: tuple[str, ...] = ()  # the ops that its code may call
+
+    def generate(self, case: Case) -> Program:
+        raise NotImplementedError
+
+    def content(self, case: Case) -> str:
+        """A digest of all that `generate` would read besides the case."""
+        return self.fingerprint
+
+    def batch_dim(self, case: Case) -> str | None:
+        """A dimension along which slices are provably independent."""
+        return None
+
+    def backward(self, forward: Signature, wanted: tuple[str, ...]) -> "Recipe | None":
+        """The recipe for the gradients of the `wanted` arguments, if they can be derived."""
+        return None
+
+    def check_differentiable(self, case: Case) -> None:
+        """On a backward's recipe: raises NoGradient if a rule turns out to be missing."""
+
+    def obtain(self, case: Case) -> Variant:
+        """A variant that serves the case: from the cache, else built now."""
+        signature = case.signature
+        with compiler_lock:
+            key = digest(locate.tool_versions(), repr(signature), identity(case), self.content(case))
+            settled = builds_made[key] >= MAX_SPECIALIZED_BUILDS
+
+            def fits(stored: dict[str, Any]) -> bool:
+                facts = Facts(**stored)
+                if facts.provisional and case.can_run:
+                    return False
+                return (facts.general == case.general or (facts.general and settled)) and facts.serves(case)
+
+            def build(folder: Path) -> dict[str, Any]:
+                facts = self._build(replace(case, general=case.general or settled), folder)
+                builds_made[key] += 1
+                return facts.to_json()
+
+            entry = cache.obtain(key, build, fits)
+        return Variant(entry.folder, Facts(**entry.facts))
+
+    def _build(self, case: Case, folder: Path) -> Facts:
+        name = f"{case.binding.name} for {case.target.arch}"
+        try:
+            with process.announce_if_slow(f"building {name}; later calls will reuse it"):
+                program = self.generate(case)
+                program.link(folder)
+        except CompileError as error:
+            raise CompileError(f"cannot build {name}: {error}") from error.__cause__
+        (folder / SOURCE).write_text("\n".join(program.sources), encoding="utf-8")
+        return Facts.of(program)
+
+
+def require_cuda(case: Case, why: str) -> None:
+    if not case.target.is_cuda:
+        raise case.refuse(
+            f"this op runs only on CUDA, as {why}, but its arguments are on {case.binding.device}"
+        )

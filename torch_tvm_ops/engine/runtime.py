@@ -1,0 +1,127 @@
+"""Builds csrc/runtime for this torch, loads it, and hands it ops and variants.
+
+torch's C++ ABI changes between releases, so the runtime is built where it runs. tvm-ffi's library
+is loaded by path: `import tvm_ffi` takes seconds, and leaves forked children unable to use CUDA.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import CompileError
+from ..spec.fingerprint import digest
+from ..spec.signature import Signature
+from ..toolchain import locate, process
+from . import cache
+from .encoding import encode_signature, encode_variant
+from .variant import Variant
+
+RUNTIME = "runtime.so"
+PRELOADS = ("cudart", "tvm_cuda")
+
+_lock = threading.RLock()
+_library: ctypes.CDLL | None = None
+_offered: list[Path] = []
+
+
+def key() -> str:
+    """Names one build of the runtime."""
+    return digest("runtime", locate.torch_build(), locate.runtime_sources())
+
+
+def offer(library: Path) -> None:
+    """A bundle's copy of this very build, which spares compiling one."""
+    _offered.append(library)
+
+
+def path() -> Path:
+    if found := next((library for library in _offered if library.exists()), None):
+        return found
+    return cache.obtain(key(), _build).folder / RUNTIME
+
+
+def is_loaded() -> bool:
+    return _library is not None
+
+
+def _build(folder: Path) -> dict[str, Any]:
+    root, ffi = Path(torch.__file__).parent, locate.tvm_ffi_dir()
+    standard = 20 if torch.__version__ >= "2.12" else 17
+    try:
+        command: list[object] = [*locate.cxx(), f"-std=c++{standard}", "-O2", "-DNDEBUG", "-fPIC"]
+    except CompileError as error:
+        raise CompileError(
+            f"the C++ runtime must be built once for torch {torch.__version__}, but {error}. "
+            "To do without a compiler, run `python -m torch_tvm_ops prebuild` where there is one "
+            "and keep its cache, or load a bundle that was saved under this torch build"
+        ) from None
+    command += ["-shared", "-s", "-fvisibility=hidden", "-o", RUNTIME]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    command += ["-isystem", root / "include", "-isystem", ffi / "include"]
+    command += [locate.CSRC / "runtime/runtime.cc", f"-L{root / 'lib'}", f"-L{ffi / 'lib'}"]
+    process.announce(f"building the C++ runtime for torch {torch.__version__}; this happens once")
+    process.run([*command, "-lc10", "-ltorch_cpu", "-ltvm_ffi", "-ldl"], folder, "the C++ runtime")
+    return {"torch": locate.torch_build()}
+
+
+def _open(library: Path, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library), mode)
+    except OSError as error:
+        raise CompileError(f"cannot load {library}: {error}") from None
+
+
+def _load() -> ctypes.CDLL:
+    global _library
+    with _lock:
+        if _library is None:
+            _open(locate.tvm_ffi_dir() / "lib/libtvm_ffi.so", os.RTLD_GLOBAL)
+            _library = _open(path())
+            _library.tto_last_error.restype = ctypes.c_char_p
+        return _library
+
+
+def _call(name: str, *args: object) -> ctypes.c_void_p:
+    function = getattr(_load(), name)
+    function.restype = ctypes.c_void_p
+    if (result := function(*args)) is None:
+        raise CompileError(_load().tto_last_error().decode(errors="replace"))
+    return ctypes.c_void_p(result)
+
+
+@functools.cache
+def _preload(name: str) -> None:
+    """Loads what a library needs and cannot name by path, since it may run on another machine."""
+    if cudart := locate.cuda_library("libcudart.so.13"):
+        _open(cudart)
+    if name == "tvm_cuda":  # encodes tensor maps for native TIRx
+        folder = locate.package_dirs("tvm")[0] / "lib"
+        _open(folder / "libtvm_runtime.so", os.RTLD_GLOBAL)
+        _open(folder / "libtvm_runtime_cuda.so")
+
+
+class NativeOp:
+    """An op's C++ kernels, in the dispatcher for as long as this is open."""
+
+    def __init__(self, name: str, signature: Signature) -> None:
+        self._signature = signature
+        self._op = _call("tto_describe", encode_signature(signature), f"{name}{signature}".encode())
+        self._registration = _call("tto_register", self._op, *name.encode().split(b"::"))
+        self._installed: set[tuple[Path, torch.device]] = set()
+
+    def install(self, variant: Variant, device: torch.device) -> None:
+        if (variant.folder, device) in self._installed:
+            return
+        for name in variant.facts.preloads:
+            _preload(name)
+        description = encode_variant(variant.facts, self._signature, device)
+        _call("tto_install", self._op, description, bytes(variant.library))
+        self._installed.add((variant.folder, device))
+
+    def close(self) -> None:
+        _load().tto_unregister(self._registration)

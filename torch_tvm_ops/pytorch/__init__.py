@@ -1,0 +1,1 @@
+"""PyTorch's side: registration, tracing, gradients, batching and sharding."""

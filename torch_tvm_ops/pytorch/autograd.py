@@ -1,0 +1,167 @@
+"""What happens when a call needs a gradient: it is registered, derived, or raises at backward."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..engine.recipe import NoGradient
+from ..spec.binding import complete
+from ..spec.case import Case
+from ..spec.gradient import backward_signature
+from ..spec.target import CPU
+from . import internals, schema
+
+if TYPE_CHECKING:
+    from .op import Op
+
+# torch.compile traces a backward while it compiles the forward. Raising from inside an op lets
+# that succeed, so the error comes only if the backward runs.
+_library = torch.library.Library("torch_tvm_ops", "FRAGMENT")
+_library.define("missing_gradient(Tensor grad, SymInt[] size, ScalarType dtype, str why) -> Tensor")
+
+
+def _raise(grad: torch.Tensor, size: Sequence[int], dtype: torch.dtype, why: str) -> torch.Tensor:
+    raise RuntimeError(why)
+
+
+_library.impl("missing_gradient", _raise, "CompositeExplicitAutograd")
+_library.impl("missing_gradient", torch.library.fallthrough_kernel, "Autograd")
+_library.impl("missing_gradient", lambda g, size, dtype, _: g.new_empty(size, dtype=dtype), "Meta")
+
+
+def _layouts(args: Sequence[Any]) -> list[Any]:
+    return [(arg.shape, arg.dtype) if _requires_grad(arg) else None for arg in args]
+
+
+def _missing(grad: torch.Tensor, layouts: list[Any], why: str) -> tuple[Any, ...]:
+    refuse = torch.ops.torch_tvm_ops.missing_gradient
+    return tuple(layout and refuse(grad, *layout, why) for layout in layouts)
+
+
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+class _Mutated(internals.SingleLevelFunction):
+    """Records that a tensor now depends on arguments that need gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, why: str, tensor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.why, ctx.layouts = why, _layouts((why, tensor, *sources))
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        return _missing(grad, ctx.layouts, ctx.why)
+
+
+class Gradient:
+    def __init__(
+        self,
+        op: "Op",
+        backward: Callable[..., Any] | None = None,
+        setup_context: Callable[..., Any] | None = None,
+    ) -> None:
+        self._op = op
+        self.rules = (backward, setup_context)
+        self._derived: dict[tuple[str, ...], Op | None] = {}
+        self._obstacles: dict[tuple[Any, ...], str | None] = {}
+
+    def dispatch(self, given: Sequence[Any]) -> Any:
+        """The op's Python kernel for the Autograd keys."""
+        op = self._op
+        args = complete(op.name, op.signature, given)
+        if any(isinstance(arg, torch.Tensor) and internals.has_tangent(arg) for arg in args):
+            raise NotImplementedError(f"{op.name} has no forward-mode derivative; use reverse mode")
+        if not torch.is_grad_enabled() or not any(map(_requires_grad, args)):
+            with internals.below_autograd():
+                return op.overload(*args)
+        mutated = [(name, args[op.signature.operands.index(name)]) for name in op.signature.mutates]
+        for name, tensor in mutated:
+            if _requires_grad(tensor):
+                raise op.bind(args).error(
+                    f"argument {name!r} is mutated, but it requires grad; "
+                    "call the op under torch.no_grad(), or pass a detached tensor"
+                )
+        with internals.allow_single_level_function():
+            result = self._function.apply(*args)
+            sources = [arg for arg in args if _requires_grad(arg)]
+            for name, tensor in mutated:
+                if tensor is not None and tensor.is_floating_point():
+                    _Mutated.apply(f"{op.name} has no gradient for writing {name!r}", tensor, *sources)
+        return result
+
+    def derived(self, wanted: tuple[str, ...]) -> "Op | None":
+        """The op that computes the gradients of the `wanted` arguments, if there can be one."""
+        if wanted not in self._derived:
+            op = self._op
+            recipe = None if op.signature.mutates else op.recipe.backward(op.signature, wanted)
+            signature = recipe and backward_signature(op.signature, wanted)
+            self._derived[wanted] = recipe and signature and op.derive("backward", signature, recipe)
+        return self._derived[wanted]
+
+    @cached_property
+    def _function(self) -> Any:
+        members = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        name = self._op.name.replace("::", "_")
+        return type(internals.SingleLevelFunction)(name, (internals.SingleLevelFunction,), members)
+
+    def _forward(self, ctx: Any, *args: Any) -> Any:
+        with internals.outer_transforms_on(), internals.below_autograd():
+            result = self._op.overload(*args)
+        backward, setup_context = self.rules
+        if backward is not None:
+            if setup_context is not None:
+                setup_context(ctx, args, result)
+            return result
+        ctx.layouts = _layouts(args)
+        names = self._op.signature.operands
+        ctx.wanted = tuple(name for name, layout in zip(names, ctx.layouts, strict=False) if layout)
+        # Defined here and not in the backward: a graph from torch.compile's cache names this op
+        # without tracing the backward again.
+        ctx.backward_op = self.derived(ctx.wanted)
+        if ctx.backward_op is not None:
+            ctx.save_for_backward(*(arg if isinstance(arg, torch.Tensor) else None for arg in args))
+            ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
+        return result
+
+    def _backward(self, ctx: Any, *grads: Any) -> Any:
+        op, backward = self._op, self.rules[0]
+        if backward is not None:
+            return self._check_registered(ctx, backward(ctx, *grads))
+        why: str | None = "give it one with register_autograd"
+        if ctx.backward_op is not None:
+            saved = zip(ctx.saved_tensors, ctx.scalars, strict=True)
+            args = [scalar if tensor is None else tensor for tensor, scalar in saved]
+            args += [grad.contiguous() for grad in grads]
+            why = self._obstacle(ctx.backward_op, args)
+        if why is not None:
+            return _missing(grads[0], ctx.layouts, f"{op.name} has no gradient: {why}")
+        results = iter(schema.unpack(ctx.backward_op.overload(*args)))
+        return tuple(layout and next(results) for layout in ctx.layouts)
+
+    def _obstacle(self, backward_op: "Op", args: list[Any]) -> str | None:
+        key = (backward_op, *(getattr(arg, "dtype", None) for arg in args))
+        if key not in self._obstacles:
+            try:
+                binding = backward_op.bind(args)
+                with internals.outside_tracing():
+                    backward_op.recipe.check_differentiable(Case(binding, CPU, general=True))
+                self._obstacles[key] = None
+            except NoGradient as error:
+                self._obstacles[key] = f"{error}; give it one with register_autograd"
+        return self._obstacles[key]
+
+    def _check_registered(self, ctx: Any, grads: Any) -> tuple[Any, ...]:
+        grads = tuple(grads) if isinstance(grads, tuple | list) else (grads,)
+        parameters = self._op.signature.parameters
+        # As with custom_op, trailing arguments that need no gradient may be left out.
+        if len(grads) > len(parameters) or any(ctx.needs_input_grad[len(grads) :]):
+            raise RuntimeError(
+                f"the backward of {self._op.name} returned {len(grads)} gradient(s) "
+                f"for {len(parameters)} argument(s)"
+            )
+        return (*grads, *[None] * (len(parameters) - len(grads)))

@@ -1,0 +1,54 @@
+"""An op's schema, tags and fake outputs, all derived from its signature."""
+
+from typing import Any
+
+import torch
+
+from ..spec.binding import Binding
+from ..spec.dtypes import DTYPES
+from ..spec.signature import Parameter, Signature
+
+
+def schema(signature: Signature) -> str:
+    def argument(position: int, parameter: Parameter) -> str:
+        if isinstance(parameter.type, str):
+            kind = "SymInt" if parameter.type == "int" else parameter.type
+        else:
+            alias = f"(a{position}!)" if parameter.name in signature.mutates else ""
+            kind = f"Tensor{alias}{'?' if parameter.type.optional else ''}"
+        default = f"={parameter.default!r}" if parameter.has_default else ""
+        return f"{kind} {parameter.name}{default}"
+
+    arguments = ", ".join(argument(*item) for item in enumerate(signature.parameters))
+    returns = ", ".join("Tensor" for _ in signature.returns)
+    return f"({arguments}) -> {returns if len(signature.returns) == 1 else f'({returns})'}"
+
+
+def tags(signature: Signature) -> list[Any]:
+    # Inductor can write a dense input in the right layout at once, but must not move a view
+    # that the kernel mutates or addresses by its strides.
+    keeps_layout = signature.mutates or any(t.strided for t in signature.inputs.values())
+    layout = torch.Tag.needs_exact_strides if keeps_layout else torch.Tag.needs_contiguous_strides
+    result = [torch.Tag.pt2_compliant_tag, layout]
+    if any(output.is_dynamic for output in signature.returns):
+        result += [torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe]
+    return result
+
+
+def fake_outputs(binding: Binding) -> Any:
+    outputs = []
+    for declared in binding.signature.returns:
+        sizes = binding.shape(declared)
+        shape = [torch.library.get_ctx().new_dynamic_size() if n is None else n for n in sizes]
+        dtype = DTYPES[binding.dtype(declared)].torch
+        outputs.append(torch.empty(shape, dtype=dtype, device=binding.device))
+    return pack(outputs)
+
+
+def pack(outputs: Any) -> Any:
+    """A sequence of outputs as the op returns them."""
+    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def unpack(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else () if result is None else (result,)

@@ -1,0 +1,94 @@
+"""The question that a build answers: one target, set of dtypes and class of shapes."""
+
+from dataclasses import dataclass, field
+
+from ..errors import CallError
+from . import expr
+from .binding import Binding
+from .expr import Expr
+from .signature import Scalar, Signature
+from .target import Target
+
+
+@dataclass
+class Case:
+    """A compiler sees the sizes of the call only by asking questions here.
+
+    Each answer is recorded, and the variant that results serves exactly the calls for which all
+    of them are the same. The C++ kernel checks that on every call.
+    """
+
+    binding: Binding
+    target: Target
+    general: bool = False  # Build for any shape: every `holds` is answered no.
+    can_run: bool = False  # The arguments are real, and kernels may be timed on them.
+    guards: list[Expr] = field(default_factory=list)  # answers that only buy speed
+    pins: list[Expr] = field(default_factory=list)  # answers that the code cannot do without
+
+    @property
+    def signature(self) -> Signature:
+        return self.binding.signature
+
+    @property
+    def absent(self) -> tuple[str, ...]:
+        return tuple(name for name in self.signature.inputs if self.binding.arguments[name] is None)
+
+    @property
+    def specialized(self) -> dict[str, Scalar]:
+        """The values that are known at compile time."""
+        kinds = {"int": int, "float": float, "bool": bool}
+        signature, binding = self.signature, self.binding
+        return {
+            name: kinds[signature.scalars[name]](binding.arguments[name])
+            if name in signature.scalars
+            else binding.values[name]
+            for name in signature.specialize
+        }
+
+    @property
+    def variables(self) -> dict[str, Scalar | str]:
+        """What a factory is called with."""
+        return {**self.binding.dtypes, **self.specialized}
+
+    def dtype(self, tensor: str) -> str:
+        return self.binding.dtype(self.signature.tensors[tensor])
+
+    def fold(self, value: Expr) -> Expr:
+        """`value` with the specialised names replaced by their values."""
+        return expr.substitute(value, {n: self.binding.values[n] for n in self.signature.specialize})
+
+    def holds(self, condition: Expr) -> bool:
+        """Whether a faster path may rely on `condition`. No is always a safe answer."""
+        condition = self.fold(condition)
+        if isinstance(condition, int):
+            return bool(condition)
+        if self.general or not set(expr.symbols(condition)) <= self.binding.values.keys():
+            return False
+        try:
+            answer = bool(expr.evaluate(condition, self.binding.values))
+        except ArithmeticError:
+            return False
+        _record(self.guards, condition if answer else expr.apply("not", condition))
+        return answer
+
+    def pin(self, value: Expr) -> int:
+        """The value in this call. The variant then serves only calls with the same one."""
+        result = int(self.binding.evaluate(value))
+        _record(self.pins, self.fold(expr.apply("==", value, result)))
+        return result
+
+    def require(self, condition: Expr, reason: str) -> None:
+        """Refuses this call, and keeps the variant from later ones, unless `condition` holds."""
+        if not self.binding.evaluate(condition):
+            raise self.refuse(
+                f"{reason}: needs {expr.text(condition)}, but got {self.binding.describe(condition)}"
+            )
+        _record(self.pins, self.fold(condition))
+
+    def refuse(self, problem: str) -> CallError:
+        return self.binding.error(problem)
+
+
+def _record(conditions: list[Expr], condition: Expr) -> None:
+    if not isinstance(condition, int) and condition not in conditions:
+        conditions.append(condition)

@@ -1,0 +1,147 @@
+"""The one description of an op. Its schema, fake function and C++ checks all derive from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from . import expr
+from .dtypes import DTYPES
+from .expr import Expr
+
+DYNAMIC = "dynamic"
+Scalar = bool | int | float
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: str  # a torch dtype's name, or a capitalised variable
+    shape: tuple[Expr, ...]
+    starred: bool = False  # shape[0] stands for any number of leading dimensions
+    strided: bool = False
+    zeros: bool = False
+    optional: bool = False
+
+    def __str__(self) -> str:
+        dims = ", ".join(expr.text(dim) for dim in self.shape) or "()"
+        text = f"{self.dtype}[{'*' if self.starred else ''}{dims}]"
+        text = f"strided[{text}]" if self.strided else f"zeros[{text}]" if self.zeros else text
+        return f"{text} | None" if self.optional else text
+
+    @property
+    def is_dynamic(self) -> bool:
+        return DYNAMIC in self.shape
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: TensorType | str  # or "int", "float", "bool"
+    has_default: bool = False
+    default: Scalar | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.type}" + (f" = {self.default!r}" if self.has_default else "")
+
+
+@dataclass(frozen=True)
+class Solution:
+    """symbol = (the size of `tensor` along `axis` - offset) // scale."""
+
+    symbol: str
+    tensor: str
+    axis: int
+    scale: int = 1
+    offset: Expr = 0
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Parameter, ...]
+    returns: tuple[TensorType, ...]
+    mutates: tuple[str, ...] = ()
+    requires: tuple[Expr, ...] = ()
+    specialize: tuple[str, ...] = ()
+    scratch: tuple[tuple[str, TensorType], ...] = ()
+
+    def __str__(self) -> str:
+        returns = ", ".join(map(str, self.returns)) or "None"
+        returns = f"({returns})" if len(self.returns) > 1 else returns
+        return f"({', '.join(map(str, self.parameters))}) -> {returns}"
+
+    @cached_property
+    def inputs(self) -> dict[str, TensorType]:
+        return {p.name: p.type for p in self.parameters if isinstance(p.type, TensorType)}
+
+    @cached_property
+    def scalars(self) -> dict[str, str]:
+        return {p.name: p.type for p in self.parameters if isinstance(p.type, str)}
+
+    @cached_property
+    def outputs(self) -> dict[str, TensorType]:
+        if len(self.returns) == 1:
+            return {"out": self.returns[0]}
+        return {f"out{i}": output for i, output in enumerate(self.returns)}
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorType]:
+        return self.inputs | self.outputs | dict(self.scratch)
+
+    @cached_property
+    def operands(self) -> tuple[str, ...]:
+        """What a built library receives, in order: arguments, outputs, scratch."""
+        return (*(p.name for p in self.parameters), *self.outputs, *dict(self.scratch))
+
+    @cached_property
+    def dtype_variables(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(t.dtype for t in self.inputs.values() if t.dtype not in DTYPES))
+
+    @cached_property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names that take their values from the inputs' shapes."""
+        names = (name for _, _, dim in self._input_dims() for name in expr.symbols(dim))
+        return tuple(dict.fromkeys(n for n in names if n not in self.scalars and n.isidentifier()))
+
+    @cached_property
+    def solutions(self) -> tuple[Solution, ...]:
+        """Where each dimension is read from, in order. An absent optional tensor is passed over."""
+        found: list[Solution] = []
+        certain = set(self.scalars)  # known in every call
+        for optional in (False, True):
+            sites = [s for s in self._input_dims() if self.inputs[s[0]].optional == optional]
+            sites.sort(key=lambda site: not isinstance(site[2], str))
+            for _ in self.dimensions:
+                count = len(found)
+                for tensor, axis, dim in sites:
+                    own = {solution.symbol for solution in found if solution.tensor == tensor}
+                    unknown = set(expr.symbols(dim)) - certain - own
+                    if len(unknown) != 1:
+                        continue
+                    (symbol,) = unknown
+                    if (form := expr.linear(dim, symbol)) and form[0] > 0:
+                        found.append(Solution(symbol, tensor, axis, *form))
+                        certain |= set() if optional else {symbol}
+                if len(found) == count:
+                    break
+        return tuple(found)
+
+    @cached_property
+    def symbols(self) -> tuple[str, ...]:
+        """Every name that has an integer value in a call. A float's value is its bits."""
+        layout: list[str] = []
+        for name, tensor in self.inputs.items():
+            if tensor.strided:
+                layout += [expr.stride_symbol(name, axis) for axis in range(len(tensor.shape))]
+                layout.append(expr.address_symbol(name))
+        return (*self.scalars, *self.dimensions, *layout)
+
+    def strides(self, name: str) -> tuple[Expr, ...]:
+        tensor = self.tensors[name]
+        axes = range(len(tensor.shape))
+        if tensor.strided:
+            return tuple(expr.stride_symbol(name, axis) for axis in axes)
+        return tuple(expr.fold("*", list(tensor.shape[axis + 1 :]), 1) for axis in axes)
+
+    def _input_dims(self) -> Iterator[tuple[str, int, Expr]]:
+        for name, tensor in self.inputs.items():
+            for axis, dim in enumerate(tensor.shape):
+                yield name, axis, dim

@@ -1,0 +1,1 @@
+"""Finds and runs the C, C++ and CUDA compilers. Source in, bytes out."""
