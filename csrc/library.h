@@ -20,6 +20,12 @@ static inline int tto_refuse(const char* format, int64_t value) {
   return tto_fail("ValueError", message);
 }
 
+/* Every op has a tensor argument, and all of them are on one device. */
+static inline DLDevice tto_device(const TVMFFIAny* args) {
+  while (args->type_index != kTVMFFIDLTensorPtr) ++args;
+  return ((DLTensor*)args->v_ptr)->device;
+}
+
 static inline int64_t tto_add(TtoCall* call, int64_t a, int64_t b) {
   call->fault |= __builtin_add_overflow(a, b, &a);
   return a;

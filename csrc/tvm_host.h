@@ -1,5 +1,9 @@
 /* The runtime that host code from TVM's LLVM back end expects, supplied without TVM's own. */
 
+typedef struct {
+  _Alignas(64) char bytes[128];
+} TtoTensorMap;
+
 static void* tto_allocate_workspace(int type, int id, uint64_t bytes, int code, int bits) {
   return tto_services.allocate_workspace(type, id, bytes, code, bits);
 }

@@ -19,6 +19,14 @@ class DType:
         dtype: torch.dtype = getattr(torch, self.name)
         return dtype
 
+    @property
+    def dlpack(self) -> str:
+        """A C initialiser for its DLDataType."""
+        if self.name.startswith("float8"):
+            return f"{{kDL{self.name.capitalize()}, 8, 1}}"
+        family = self.name.rstrip("0123456789").capitalize().replace("Uint", "UInt")
+        return f"{{kDL{family}, {8 * self.size}, 1}}"
+
 
 DTYPES = {
     dtype.name: dtype

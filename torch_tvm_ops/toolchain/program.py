@@ -12,6 +12,7 @@ from typing import Any
 
 from ..spec import expr
 from ..spec.case import Case
+from ..spec.dtypes import integer_range
 from ..spec.expr import Expr
 from . import locate, process
 
@@ -33,6 +34,12 @@ class Launch:
 
 def c_string(text: str) -> str:
     return json.dumps(text.encode("ascii", "replace").decode())
+
+
+def c_any(kind: str, code: str) -> str:
+    """A TVMFFIAny for an int, a float or a bool."""
+    field = "v_float64" if kind == "float" else "v_int64"
+    return f"{{.type_index = kTVMFFI{kind.capitalize()}, .{field} = {code}}}"
 
 
 def c_double(value: float) -> str:
@@ -91,14 +98,16 @@ class Program:
         ]
         return name
 
-    def check_range(self, value: Expr, low: int, high: int, problem: str) -> None:
-        """Refuses the call, before any launch, when `value` is outside [low, high]."""
-        code = self.integer(value)
-        low, high = max(low, -expr.INT64_MAX), min(high, expr.INT64_MAX)
-        message = f"{expr.text(value)} is ".replace("%", "%%") + "%lld, " + problem.replace("%", "%%")
-        self.body.append(
-            f"if ({code} < {low}LL || {code} > {high}LL) return tto_refuse({c_string(message)}, {code});"
-        )
+    def check_range(self, label: str, code: str, dtype: str) -> None:
+        """Refuses the call, before the launch, when an integer does not fit the kernel's type."""
+        low, high = (max(-expr.INT64_MAX, min(end, expr.INT64_MAX)) for end in integer_range(dtype))
+        if dtype != "int64":
+            message = f"{label.replace('%', '%%')} is %lld, which does not fit the kernel's {dtype} parameter"
+            self.body.append(f"if ({code} < {low}LL || {code} > {high}LL) return tto_refuse({c_string(message)}, {code});")
+
+    def include(self, header: str) -> None:
+        if (line := f'#include "{header}"') not in self.declarations:
+            self.declarations.append(line)
 
     def launch(self, image: str, name: str, launch: Launch, parameters: Sequence[tuple[str, str]]) -> None:
         """`parameters` holds the C type and value of each of the kernel's."""
@@ -130,9 +139,6 @@ class Program:
 
     def any_operand(self, operand: str) -> str:
         return f"args[{self.slot(operand)}]"
-
-    def any_integer(self, value: Expr) -> str:
-        return f"{{.type_index = kTVMFFIInt, .v_int64 = {self.integer(value)}}}"
 
     @contextlib.contextmanager
     def function(self, header: str) -> Iterator[None]:

@@ -1,0 +1,136 @@
+/* Conversions and functions that generated kernels call, with torch's results. C for the CPU, and
+ * CUDA C++ for the GPU, where it spares a build the seconds that cuda_fp16.h and its kin take.
+ *
+ * A narrow float is carried as a float32. `tto_from_X` decodes its bits and `tto_to_X` rounds to
+ * nearest even and encodes. */
+#ifndef TTO_NUMERICS_H_
+#define TTO_NUMERICS_H_
+
+#ifndef TTO_FUNCTION
+#define TTO_FUNCTION __attribute__((used))
+#endif
+
+TTO_FUNCTION float tto_float(uint32_t bits) {
+  union { uint32_t bits; float value; } both = {bits};
+  return both.value;
+}
+
+TTO_FUNCTION uint32_t tto_bits(float value) {
+  union { float value; uint32_t bits; } both = {value};
+  return both.bits;
+}
+
+/* The magnitude with this code, in a format with `mantissa` bits and this exponent bias. */
+TTO_FUNCTION float tto_decode(uint32_t code, int mantissa, int bias) {
+  if (code >> mantissa == 0) return code * tto_float((128 - bias - mantissa) << 23);
+  return tto_float((code << (23 - mantissa)) + ((127 - bias) << 23));
+}
+
+/* The code nearest to |value|. Past the format's range it goes on growing. */
+TTO_FUNCTION uint32_t tto_encode(float value, int mantissa, int bias) {
+  const uint32_t bits = tto_bits(value) & 0x7fffffff, dropped = 23 - mantissa;
+  if (bits < (uint32_t)(128 - bias) << 23) { /* subnormal: adding a large float does the rounding */
+    const uint32_t large = (uint32_t)(128 - bias + dropped) << 23;
+    return tto_bits(tto_float(bits) + tto_float(large)) - large;
+  }
+  const uint32_t rebiased = bits - ((uint32_t)(127 - bias) << 23);
+  return (rebiased + (1u << (dropped - 1)) - 1 + (rebiased >> dropped & 1)) >> dropped;
+}
+
+#define TTO_NAN tto_float(0x7fc00000)
+
+/* A format whose codes from `top` up are not finite. `top` itself is infinity if `has_infinity`. */
+#define TTO_SIGNED_FORMAT(name, type, mantissa, bias, top, has_infinity)                      \
+  TTO_FUNCTION float tto_from_##name(type bits) {                                             \
+    const uint32_t sign = 1u << (8 * sizeof(type) - 1), code = bits & (sign - 1);             \
+    const float special = has_infinity && code == top ? tto_float(0x7f800000) : TTO_NAN;      \
+    const float magnitude = code >= top ? special : tto_decode(code, mantissa, bias);         \
+    return bits & sign ? -magnitude : magnitude;                                              \
+  }                                                                                           \
+  TTO_FUNCTION type tto_to_##name(float value) {                                              \
+    const uint32_t sign = 1u << (8 * sizeof(type) - 1), code = tto_encode(value, mantissa, bias); \
+    return (tto_bits(value) >> 31 ? sign : 0) | (value != value ? sign - 1 : code < top ? code : top); \
+  }
+
+/* A format with no infinity and no negative zero, whose code is the one NaN. */
+#define TTO_FNUZ_FORMAT(name, mantissa, bias)                                  \
+  TTO_FUNCTION float tto_from_##name(uint8_t bits) {                           \
+    const float magnitude = tto_decode(bits & 127, mantissa, bias);            \
+    return bits == 128 ? TTO_NAN : bits & 128 ? -magnitude : magnitude;        \
+  }                                                                            \
+  TTO_FUNCTION uint8_t tto_to_##name(float value) {                            \
+    const uint32_t code = tto_encode(value, mantissa, bias);                   \
+    return code > 127 ? 128 : code | (code && tto_bits(value) >> 31 ? 128 : 0); \
+  }
+
+TTO_SIGNED_FORMAT(float8_e4m3fn, uint8_t, 3, 7, 0x7f, 0)
+TTO_SIGNED_FORMAT(float8_e5m2, uint8_t, 2, 15, 0x7c, 1)
+TTO_FNUZ_FORMAT(float8_e4m3fnuz, 3, 8)
+TTO_FNUZ_FORMAT(float8_e5m2fnuz, 2, 16)
+
+TTO_FUNCTION float tto_from_float8_e8m0fnu(uint8_t bits) {
+  return bits == 255 ? TTO_NAN : tto_float(bits ? (uint32_t)bits << 23 : 0x400000);
+}
+
+TTO_FUNCTION uint8_t tto_to_float8_e8m0fnu(float value) {
+  const uint32_t bits = tto_bits(value) & 0x7fffffff;
+  return bits >> 23 == 255 ? 255 : (bits + (bits >> 23 ? 0x400000 : 0x3fffff)) >> 23;
+}
+
+TTO_FUNCTION float tto_from_bfloat16(uint16_t bits) { return tto_float((uint32_t)bits << 16); }
+
+#if __CUDA_ARCH__ >= 800
+TTO_FUNCTION float tto_from_float16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+/* The conversions of a pair run at four times the rate of those of a single value. */
+TTO_FUNCTION uint32_t tto_pair_float16(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+TTO_FUNCTION uint32_t tto_pair_bfloat16(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+TTO_FUNCTION uint16_t tto_to_float16(float value) { return tto_pair_float16(value, 0); }
+TTO_FUNCTION uint16_t tto_to_bfloat16(float value) { return tto_pair_bfloat16(value, 0); }
+TTO_FUNCTION float tto_round_bfloat16(float value) { return tto_float(tto_pair_bfloat16(0, value)); }
+
+TTO_FUNCTION float tto_maxf(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+TTO_FUNCTION float tto_minf(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#else
+TTO_SIGNED_FORMAT(float16, uint16_t, 10, 15, 0x7c00, 1)
+
+TTO_FUNCTION uint16_t tto_to_bfloat16(float value) {
+  const uint32_t bits = tto_bits(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+TTO_FUNCTION uint32_t tto_pair_float16(float low, float high) {
+  return tto_to_float16(low) | (uint32_t)tto_to_float16(high) << 16;
+}
+
+TTO_FUNCTION uint32_t tto_pair_bfloat16(float low, float high) {
+  return tto_to_bfloat16(low) | (uint32_t)tto_to_bfloat16(high) << 16;
+}
+
+TTO_FUNCTION float tto_round_bfloat16(float value) { return tto_from_bfloat16(tto_to_bfloat16(value)); }
+TTO_FUNCTION float tto_maxf(float a, float b) { return a > b || a != a ? a : b; }
+TTO_FUNCTION float tto_minf(float a, float b) { return a < b || a != a ? a : b; }
+#endif
+
+#endif

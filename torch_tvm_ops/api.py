@@ -1,0 +1,159 @@
+"""The four ways to define an op. docs/api.md describes their arguments."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+from .engine.recipe import Recipe
+from .errors import DefinitionError
+from .frontends.cuda import CudaRecipe
+from .frontends.cute import CuteRecipe
+from .frontends.triton import TritonRecipe
+from .frontends.tvmscript import ScriptRecipe
+from .pytorch.op import Op, qualified
+from .spec.reader import Options, read_signature
+from .spec.signature import Signature
+
+Sizes = int | str | Sequence[int | str]
+Frontend = Callable[[Any], tuple[Signature, Recipe]]
+
+
+def _define(name: str, source: Any, batch_dim: str | None, frontend: Frontend) -> Any:
+    name = qualified(name)
+    owner = str(sys._getframe(2).f_globals.get("__name__"))
+
+    def define(source: Any) -> Op:
+        try:
+            return Op(name, *frontend(source), owner=owner, batch_dim=batch_dim)
+        except DefinitionError as error:
+            message = str(error)
+            raise DefinitionError(message if name in message else f"{name}: {message}") from error.__cause__
+
+    return define if source is None else define(source)
+
+
+def _required(signature: str | None, options: Options) -> Signature:
+    if signature is None:
+        raise DefinitionError('only TVMScript can do without a `signature`, such as "(x: T[n]) -> T[n]"')
+    return read_signature(signature, options)
+
+
+def tvm_op(
+    name: str,
+    source: Any = None,
+    *,
+    signature: str | None = None,
+    mutates_args: Iterable[str] = (),
+    requires: Iterable[str] = (),
+    specialize: Iterable[str] = (),
+    batch_dim: str | None = None,
+    fast_math: bool = False,
+    entry: str | None = None,
+    externs: Mapping[str, Op] | None = None,
+) -> Any:
+    """An Op from TVMScript: TIR or Relax, as an object, text, a file or a factory.
+
+    With no `source`, a decorator.
+    """
+
+    def frontend(source: Any) -> tuple[Signature, Recipe]:
+        if not isinstance(externs or {}, Mapping) or not all(isinstance(op, Op) for op in (externs or {}).values()):
+            raise DefinitionError('externs must map names to Ops, as in {"add": my_op}')
+        options = Options(mutates_args, requires, specialize)
+        recipe = ScriptRecipe(source, signature, options, entry, externs or {}, bool(fast_math))
+        return recipe.signature, recipe
+
+    return _define(name, source, batch_dim, frontend)
+
+
+def cuda_op(
+    name: str,
+    source: str | PathLike[str] | None = None,
+    *,
+    signature: str | None = None,
+    mutates_args: Iterable[str] = (),
+    requires: Iterable[str] = (),
+    specialize: Iterable[str] = (),
+    batch_dim: str | None = None,
+    fast_math: bool = False,
+    entry: str | None = None,
+    grid: Sizes | None = None,
+    block: Sizes | None = None,
+    shared_mem: Sizes = 0,
+    args: Sequence[str | int | float] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    scratch: Mapping[str, str] | None = None,
+    flags: Iterable[str] = (),
+    include_dirs: Iterable[str | PathLike[str]] = (),
+) -> Any:
+    """An Op from CUDA C++: a __global__ kernel or, with no `grid`, a host function.
+
+    With no `source`, a decorator for a function that returns the source.
+    """
+
+    def frontend(source: Any) -> tuple[Signature, Recipe]:
+        read = _required(signature, Options(mutates_args, requires, specialize, scratch))
+        return read, CudaRecipe(
+            name, source() if callable(source) else source, read, fast_math=bool(fast_math), entry=entry,
+            grid=grid, block=block, shared_mem=shared_mem, args=args, constants=constants, flags=flags,
+            include_dirs=include_dirs,
+        )  # fmt: skip
+
+    return _define(name, source, batch_dim, frontend)
+
+
+def cute_op(
+    name: str,
+    source: Any = None,
+    *,
+    signature: str | None = None,
+    mutates_args: Iterable[str] = (),
+    requires: Iterable[str] = (),
+    specialize: Iterable[str] = (),
+    batch_dim: str | None = None,
+    fast_math: bool = False,
+    args: Sequence[str | int | float] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    scratch: Mapping[str, str] | None = None,
+) -> Any:
+    """An Op from a @cute.jit function or callable object, or a factory of one.
+
+    With no `source`, a decorator. CuteDSL chooses fast math call by call, so `fast_math` does nothing.
+    """
+
+    def frontend(source: Any) -> tuple[Signature, Recipe]:
+        read = _required(signature, Options(mutates_args, requires, specialize, scratch))
+        return read, CuteRecipe(source, read, args=args, constants=constants)
+
+    return _define(name, source, batch_dim, frontend)
+
+
+def triton_op(
+    name: str,
+    source: Any = None,
+    *,
+    signature: str | None = None,
+    mutates_args: Iterable[str] = (),
+    requires: Iterable[str] = (),
+    specialize: Iterable[str] = (),
+    batch_dim: str | None = None,
+    fast_math: bool = False,
+    grid: Sizes | None = None,
+    args: Sequence[str | int | float] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    scratch: Mapping[str, str] | None = None,
+    num_warps: int | None = None,
+    num_stages: int | None = None,
+) -> Any:
+    """An Op from a @triton.jit kernel, autotuned or not.
+
+    With no `source`, a decorator. Triton has no fast-math switch, so `fast_math` does nothing.
+    """
+
+    def frontend(source: Any) -> tuple[Signature, Recipe]:
+        read = _required(signature, Options(mutates_args, requires, specialize, scratch))
+        options = {"num_warps": num_warps, "num_stages": num_stages}
+        return read, TritonRecipe(source, read, grid=grid, args=args, constants=constants, options=options)
+
+    return _define(name, source, batch_dim, frontend)

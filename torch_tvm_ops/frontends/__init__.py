@@ -1,0 +1,1 @@
+"""One module for each language: from a source and its options to a Signature and a Recipe."""

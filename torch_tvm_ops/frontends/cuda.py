@@ -1,0 +1,79 @@
+"""`cuda_op`: a __global__ kernel with its launch, or a host function that launches for itself."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ..engine.recipe import Recipe, require_cuda
+from ..errors import DefinitionError
+from ..handwritten import cuda
+from ..handwritten.launch import Arguments, Formula, with_constants
+from ..spec.case import Case
+from ..spec.fingerprint import digest
+from ..spec.reader import strings
+from ..spec.signature import Signature
+from ..toolchain.program import Launch, Program
+from .text import Text
+
+
+class CudaRecipe(Recipe):
+    def __init__(
+        self, name: str, source: Any, signature: Signature, *, fast_math: bool, entry: Any, grid: Any,
+        block: Any, shared_mem: Any, args: Any, constants: Any, flags: Any, include_dirs: Any,
+    ) -> None:  # fmt: skip
+        if not isinstance(source, str | os.PathLike):
+            raise DefinitionError(f"cuda_op takes CUDA C++ as a str or a Path, not {type(source).__name__}")
+        text = Text.read(source)
+        folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else list(include_dirs)
+        folders = [Path(folder).absolute() for folder in folders]
+        if missing := next((folder for folder in folders if not folder.is_dir()), None):
+            raise DefinitionError(f"include_dirs has {missing}, which is not a folder")
+        file, beside = (str(text.path), [text.path.parent]) if text.path else (f"<{name}>", [])
+        self._source = cuda.Source(text.content, file, strings(flags, "flags"), (*beside, *folders), fast_math)
+        self._is_kernel = grid is not None
+        self._entry = _entry(name, self._source, entry, self._is_kernel, signature)
+        self._arguments = Arguments.read(signature, args, constants, passes_dimension=self._is_kernel)
+        for constant, value in self._arguments.constants.items():
+            if not isinstance(value, int | float | Formula):
+                raise DefinitionError(f"the constant {constant!r} must be a number or an expression")
+        if self._is_kernel != (block is not None) or (shared_mem and not self._is_kernel):
+            raise DefinitionError("a __global__ kernel needs `grid` and `block`; a host function takes neither")
+        sizes = {"grid": grid, "block": block, "shared_mem": shared_mem} if self._is_kernel else {}
+        self._launch = [self._arguments.sizes(value, signature, what) for what, value in sizes.items()]
+        if self._is_kernel and len(self._launch[2]) != 1:
+            raise DefinitionError("shared_mem is one size, in bytes")
+        self.fingerprint = digest(vars(self._source), self._entry, repr(self._arguments), repr(self._launch))
+
+    def content(self, case: Case) -> str:
+        require_cuda(case, "it is written in CUDA")
+        return digest(self.fingerprint, self._source.headers(), self._arguments.fixed(case))
+
+    def generate(self, case: Case) -> Program:
+        program, constants = Program(case), self._arguments.fixed(case)
+        passed, names = self._arguments.passed(program, constants), case.variables | constants
+        if not self._is_kernel:
+            cuda.call_host_function(program, self._source, self._entry, names, passed)
+            return program
+        grid, block, shared = ([program.integer(with_constants(n, constants)) for n in part] for part in self._launch)
+        written = (*case.signature.outputs, *case.signature.mutates)
+        cuda.launch_kernel(program, self._source, self._entry, names, Launch(grid, block, shared[0]), passed, written)
+        return program
+
+
+def _entry(op: str, source: cuda.Source, entry: Any, is_kernel: bool, signature: Signature) -> str:
+    found = source.functions(is_kernel)
+    if entry is None:
+        short = op.rpartition("::")[2]
+        if not found and not is_kernel and source.functions(True):
+            raise DefinitionError("a __global__ kernel needs `grid` and `block`")
+        if len(found) != 1 and short not in found:
+            what = "__global__ kernels" if is_kernel else "host functions on TensorViews"
+            raise DefinitionError(f"say which function to use with `entry`; the source's {what} are: {', '.join(found) or 'none'}")
+        entry = short if short in found else next(iter(found))
+    name = re.split("<", cuda.check_entry(entry))[0].rpartition("::")[2]
+    if "<" in entry or not found.get(name) or not signature.dtype_variables:
+        return str(entry)
+    if len(variables := signature.dtype_variables) > 1:
+        raise DefinitionError(f'with several dtype variables, spell out entry="{entry}<{", ".join(variables)}>"')
+    return f"{entry}<{variables[0]}>"

@@ -1,0 +1,43 @@
+"""`cute_op`: a @cute.jit function, a callable object, or a factory of one."""
+
+from typing import Any
+
+from ..engine.recipe import Recipe, require_cuda
+from ..errors import CompileError, DefinitionError
+from ..handwritten import cute
+from ..handwritten.launch import Arguments, call_factory, check_factory
+from ..spec.case import Case
+from ..spec.fingerprint import digest
+from ..spec.signature import Signature
+from ..toolchain import locate
+from ..toolchain.program import Program
+
+
+class CuteRecipe(Recipe):
+    def __init__(self, source: Any, signature: Signature, *, args: Any, constants: Any) -> None:
+        if not locate.package_dirs("cutlass"):
+            raise DefinitionError("cute_op needs nvidia-cutlass-dsl: pip install 'torch-tvm-ops[cute]'")
+        if not callable(source):
+            raise DefinitionError(f"cute_op takes a @cute.jit function or a factory, not {type(source).__name__}")
+        self._source = source
+        self._arguments = Arguments.read(signature, args, constants, passes_dimension=False)
+        if not cute.is_jitted(source):
+            check_factory(source, (*signature.dtype_variables, *signature.specialize, *self._arguments.constants))
+        self.fingerprint = digest(source, self._arguments.items, self._arguments.constants)
+
+    def content(self, case: Case) -> str:
+        require_cuda(case, "it is written in CuteDSL")
+        # A helper that is defined after the op is seen only now.
+        late = None if hasattr(self._source, "__dict__") and not hasattr(self._source, "__code__") else self._source
+        return digest(self.fingerprint, late, self._arguments.fixed(case), locate.version("nvidia-cutlass-dsl"))
+
+    def generate(self, case: Case) -> Program:
+        program, constants = Program(case), self._arguments.fixed(case)
+        function = self._source
+        if not cute.is_jitted(function):
+            try:
+                function = call_factory(function, case.variables | constants)
+            except Exception as error:
+                raise CompileError(f"its factory raised {type(error).__name__}: {error}") from error
+        cute.call_function(program, function, self._arguments.passed(program, constants), constants)
+        return program

@@ -1,0 +1,59 @@
+"""Inverts an access pattern: given an element, at which point of a loop nest is it reached?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import index, scalar
+from .index import ONE, TRUE, ZERO
+from .node import Node, find, substitute
+
+
+@dataclass
+class Inverse:
+    values: dict[Node, Node]  # of the axes that the indices determine
+    reached: Node  # whether there is such a point
+    free: list[Node]  # the axes that the indices do not depend on
+
+
+def invert(indices: Sequence[Node], axes: Sequence[Node], at: Sequence[Node]) -> Inverse | None:
+    """Solves `indices == at` for `axes`. None if several points may share an element."""
+    inverse = Inverse({axis: ZERO for axis in axes if axis.args[0] is ONE}, TRUE, [])
+    for position, target in zip(indices, at, strict=True):
+        position = substitute(position, {a: v for a, v in inverse.values.items() if v is ZERO})
+        if find("load", position) or not _solve(position, axes, target, inverse):
+            return None
+    inverse.free = [axis for axis in axes if axis not in inverse.values]
+    return inverse
+
+
+def _solve(position: Node, axes: Sequence[Node], target: Node, inverse: Inverse) -> bool:
+    steps: dict[Node, Node] = {}
+    flipped = set()
+    offset = position
+    for axis in filter(position.varies_with, axes):
+        step = index.coefficient(position, axis)
+        if axis in inverse.values or step is None or not index.is_uniform(step):
+            return False
+        offset = index.sub(offset, index.mul(step, axis))
+        if not index.is_nonnegative(step):
+            flipped.add(axis)
+            offset = index.add(offset, index.mul(step, index.sub(axis.args[0], 1)))
+            step = index.mul(step, -1)
+        if not index.is_nonnegative(step) or len(index.terms(step)) != 1:
+            return False
+        steps[axis] = step
+    rest = index.sub(target, offset)
+    conditions = [inverse.reached, scalar.negation(index.less(rest, 0))]
+    while steps:
+        # The next digit is the axis whose step spans all that the others can add.
+        for axis, step in steps.items():
+            span = index.add(*(index.mul(s, index.sub(a.args[0], 1)) for a, s in steps.items() if a is not axis))
+            if span is ZERO or index.less(span, step) is TRUE:
+                break
+        else:
+            return False
+        digit, rest = index.divmod_(rest, steps.pop(axis))
+        conditions.append(index.less(digit, axis.args[0]))
+        inverse.values[axis] = index.sub(index.sub(axis.args[0], 1), digit) if axis in flipped else digit
+    inverse.reached = scalar.all_of(*conditions, index.equal(rest, 0))
+    return True

@@ -1,0 +1,129 @@
+"""`T.call_kernel`: a CUDA or Triton kernel launched from TVMScript.
+
+TVM's own version compiles while the script is parsed, needs a GPU for that, and checks no
+argument. A decorator parses before any op is defined, so this one replaces it as soon as TVM is
+imported. It only records the kernel, under a name made from its content, for the build to compile.
+Under a plain `tvm.compile` that name is a packed function that does what TVM's version would.
+"""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import CompileError
+from ..spec.fingerprint import digest
+from ..toolchain.program import Launch, Program
+from . import cuda, triton
+from .launch import Passed
+
+_MODULE = "tvm.tirx.script.builder.external_kernel"
+_PREFIX = "tto.kernel."
+
+
+@dataclass(frozen=True)
+class _Site:
+    kernel: Any  # a cuda.Source, or a Triton kernel
+    options: dict[str, Any]  # for Triton, with the constexpr arguments
+    arguments: tuple[tuple[str | None, bool, int | None], ...]  # dtype, alignment and known value
+    grid_rank: int
+
+
+_sites: dict[str, _Site] = {}
+
+
+def is_marker(name: str) -> bool:
+    return name.startswith(_PREFIX)
+
+
+def launch(program: Program, name: str, passed: Sequence[Passed]) -> None:
+    if name not in _sites:
+        raise CompileError("the script's T.call_kernel was parsed in another process; parse it again")
+    site = _sites[name]
+    pairs = zip(passed, site.arguments, strict=False)
+    values = [replace(p, dtype=dtype, is_aligned=aligned, known=known) for p, (dtype, aligned, known) in pairs]
+    sizes = [value.code for value in passed[len(values) :]]
+    grid, block = sizes[: site.grid_rank], sizes[site.grid_rank :]
+    if isinstance(site.kernel, cuda.Source):
+        cuda.launch_kernel(program, site.kernel, site.options["kernel_name"], {}, Launch(grid, block), values)
+    else:
+        names = [parameter.name for parameter in site.kernel.params if parameter.name not in site.options]
+        triton.launch_kernel(program, site.kernel, dict(zip(names, values, strict=True)), site.options, grid)
+
+
+def _describe(value: Any) -> tuple[str | None, bool, int | None]:
+    from tvm import ir, tirx
+
+    if not isinstance(value.ty, ir.PointerType):
+        return None, False, value.value if isinstance(value, tirx.IntImm) else None
+    element = str(getattr(value.ty.element_type, "dtype", "")) or None
+    is_start = isinstance(value, ir.Call) and str(value.op.name).endswith("buffer_data")
+    return element, is_start and not value.args[0].ty.strides, None
+
+
+def _call_kernel(original: Any, kernel: Any, launch_args: Any, *args: Any, **kwargs: Any) -> Any:
+    import tvm_ffi
+    from tvm import ir, tirx
+
+    options = dict(kwargs)
+    values = [arg.data if tirx.buffer.is_buffer_var(arg) else arg for arg in args]
+    if isinstance(kernel, str | Path):
+        cuda.check_entry(kwargs.get("kernel_name"))
+        is_file = "\n" not in str(kernel) and len(str(kernel)) < 256 and Path(kernel).is_file()
+        source = cuda.Source(str(kernel))
+        if is_file:
+            source = cuda.Source(Path(kernel).read_text("utf-8-sig"), str(kernel), (), (Path(kernel).resolve().parent,))
+        grid, block = launch_args
+        recorded, content = source, (source, source.headers())
+    elif triton.is_kernel(kernel) and len(triton.wrappers(kernel)) == 1:
+        if len(args) + len(kwargs.keys() & set(kernel.arg_names)) != len(kernel.params):
+            raise ValueError(f"{kernel.fn.__name__} takes {len(kernel.params)} arguments, not {len(args)}")
+        for parameter, value in zip(kernel.params, values, strict=False):
+            options |= {parameter.name: getattr(value, "value", value)} if parameter.is_constexpr else {}
+        values = [value for p, value in zip(kernel.params, values, strict=False) if not p.is_constexpr]
+        grid, block, recorded, content = launch_args, (), kernel, kernel
+    else:
+        raise ValueError("T.call_kernel takes CUDA source, or a @triton.jit kernel with no autotuner")
+    values = [value if isinstance(value, ir.Expr) else tirx.const(value) for value in values]
+    site = _Site(recorded, options, tuple(map(_describe, values)), len(grid))
+    name = _PREFIX + digest(content, options, site.arguments, site.grid_rank)
+    _sites[name] = site
+
+    @functools.cache
+    def stock() -> Any:
+        builder = sys.modules[original.__module__]
+        if not isinstance(recorded, cuda.Source):
+            raise RuntimeError("a Triton kernel in T.call_kernel runs only through torch_tvm_ops.tvm_op")
+        symbol, module, _ = builder.SourceKernel(recorded.code).compile_to_device_module(launch_args, *args, **kwargs)
+        return module[symbol]
+
+    tvm_ffi.register_global_func(name, lambda *given: stock()(*given), override=True)
+    return tirx.call_packed(name, *values, *grid, *block)
+
+
+def _replace_call_kernel(module: Any) -> None:
+    original = module.call_kernel
+    replacement = functools.wraps(original)(lambda *args, **kwargs: _call_kernel(original, *args, **kwargs))
+    for name, loaded in list(sys.modules.items()):
+        if name.startswith("tvm.") and getattr(loaded, "__dict__", {}).get("call_kernel") is original:
+            loaded.call_kernel = replacement  # type: ignore[attr-defined]
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
+        if spec is not None:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), _replace_call_kernel(module))
+        return spec
+
+
+def install() -> None:
+    if _MODULE in sys.modules:
+        _replace_call_kernel(sys.modules[_MODULE])
+    else:
+        sys.meta_path.insert(0, _Watcher())

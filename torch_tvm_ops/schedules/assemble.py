@@ -1,0 +1,126 @@
+"""Builds a whole graph: fuses it, schedules each group, and hands the kernels to host code."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import tvm
+
+from ..graph import fusion, index
+from ..graph.fusion import Group
+from ..graph.inlining import Stored, inline
+from ..graph.node import Node, find
+from ..graph.tensor import Call, Computed, Graph, Input, Reduce, Result, Scatter, Tensor
+from ..spec import expr
+from ..spec.case import Case
+from ..toolchain import nvidia
+from ..toolchain.program import Program
+from . import codegen, rules, scatter
+from .context import Context
+from .host import Host
+from .kernel import Kernel
+
+# Room is left for the threads of a last block, which count past the data's end.
+NARROW_LIMIT = 2**31 - 2**24
+
+
+class InPlaceHazard(Exception):
+    """The graph reads a mutated argument where it may already have been overwritten."""
+
+
+def assemble(graph: Graph, case: Case, fast_math: bool) -> Program:
+    stored = inline(graph)
+    homes: dict[Tensor, Tensor] = {t: graph.inputs[n] for t, n in stored.operands.items() if n in graph.inputs}
+    context = Context(case, homes=homes)
+    context.narrow = case.target.is_cuda and _fits_32_bits(context, stored)
+    items = fusion.fuse(stored, functools.partial(rules.admits, context))
+    _check_in_place(items, stored, homes)
+    work: list[Kernel | Call] = []
+    for item in items:
+        if isinstance(item, Result):
+            work += [] if item.call in work else [item.call]
+        elif isinstance(item, Group):
+            for step in item.steps:
+                step.offset = context.home(step.tensor).offset(step.indices)
+            work += rules.schedule(context, item) if item.steps[0].tensor.size is not index.ZERO else []
+        else:
+            definition = stored.definitions[item]
+            assert isinstance(definition, Scatter) and isinstance(definition.base, Computed)
+            if not isinstance(item, Scatter) or item.base is not homes.get(item):
+                work += rules.schedule(context, fusion.alone(item, definition.base))
+            work.append(scatter.schedule(context, item, definition))
+    program = Program(case)
+    kernels = [item for item in work if isinstance(item, Kernel)]
+    names = {kernel: f"tto_{kernel.pattern}_{position}" for position, kernel in enumerate(kernels)}
+    image = _compile(program, names, fast_math) if kernels else ""
+    Host(program, graph, stored, image, names).run(work)
+    return program
+
+
+def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> str:
+    module = tvm.IRModule({name: kernel.function(name) for kernel, name in names.items()})
+    target = program.case.target
+    if not target.is_cuda:
+        code, text = codegen.host_object(module)
+        program.objects.append(code)
+        program.sources.append(text)
+        program.include("kernels/numerics.h")
+        return ""
+    source = codegen.cuda_source(module, target)
+    source = source[source.index('extern "C" __global__') :]
+    for kernel, name in names.items():
+        if kernel.min_blocks > 1:
+            source = re.sub(rf"\) {name}\(", f", {kernel.min_blocks}) {name}(", source)
+    header = '#include "prelude.cuh"\n#include "collectives.cuh"\n'
+    aliases = "#define uint unsigned int\n#define uchar unsigned char\n#define ushort unsigned short\n"
+    program.sources.append(source := f"{header}{aliases}\n{source}")
+    return program.blob(nvidia.compile_cubin(nvidia.Unit(source, target.arch, fast_math)))
+
+
+def _fits_32_bits(context: Context, stored: Stored) -> bool:
+    sizes = [_span(tensor) for tensor in stored.order]
+    for definition in stored.definitions.values():
+        axes = (*definition.axes, *(definition.over if isinstance(definition, Reduce) else ()))
+        sizes.append(index.product(axis.args[0] for axis in axes))
+        for symbol in find("symbol", *definition.expressions()):
+            sizes += [symbol, index.mul(symbol, -1)] if symbol.attr[1] else [symbol]
+        for polynomial in find("poly", *definition.expressions()):
+            sizes.append(index.bounds(polynomial)[1] or index.ZERO)
+            for monomial, scale in polynomial.attr:  # An int argument times anything may be huge.
+                if (len(monomial) > 1 or abs(scale) > 1) and any(a.op == "symbol" and a.attr[1] for a in monomial):
+                    return False
+    limits = [size for size in dict.fromkeys(sizes) if not any(_is_bounded_by(size, s) for s in sizes)]
+    conditions = [expr.apply("<=", index.to_expr(size), NARROW_LIMIT) for size in limits]
+    return all(context.case.holds(condition) for condition in sorted(conditions, key=expr.text))
+
+
+def _is_bounded_by(size: Node, other: Node) -> bool:
+    return size is not other and index.is_nonnegative(index.sub(other, size))
+
+
+def _span(tensor: Tensor) -> Node:
+    if isinstance(tensor, Input) and tensor.strides is not None:
+        return index.add(*map(index.mul, tensor.shape, tensor.strides))
+    return tensor.size
+
+
+def _check_in_place(items: Sequence[Group | Tensor], stored: Stored, homes: dict[Tensor, Tensor]) -> None:
+    overwritten: set[Tensor] = set()
+    for item in items:
+        if isinstance(item, Group):
+            reads = item.reads()
+            written = {homes[s.tensor]: s for s in item.steps if s.tensor in homes}
+            own = {home: home.offset(step.indices) for home, step in written.items() if step.role == "element"}
+            is_safe = all(r.attr not in written or own.get(r.attr) is r.args[0] for r in reads)
+            is_safe &= not any(s.tensor in homes and homes[s.tensor].size is not s.tensor.size for s in item.steps)
+        else:
+            definition = stored.definitions.get(item)
+            reads = find("read", *definition.expressions()) if definition else []
+            written = dict.fromkeys([homes[item]] if item in homes else [])  # type: ignore[assignment]
+            is_safe = not written or (isinstance(item, Scatter) and item.base is homes[item])
+            is_safe &= written.keys().isdisjoint(read.attr for read in reads)
+        sources = {read.attr for read in reads} | ({item.base} if isinstance(item, Scatter) else set())
+        # A result that lives in a strided argument is not at the offsets that its readers use.
+        if not is_safe or sources & overwritten or any(getattr(homes.get(s), "strides", None) for s in sources):
+            raise InPlaceHazard
+        overwritten |= written.keys()

@@ -1,0 +1,147 @@
+"""Row reductions and all that surrounds them, in one kernel that reads each row once.
+
+A row stays in registers from its load to its last use. Its threads are part of a warp, a block, or
+from Hopper on a cluster of blocks. Their number is set at launch, so a few builds serve all widths.
+"""
+
+from dataclasses import dataclass
+
+from ..graph import index, scalar
+from ..graph.fusion import Group, Step, neutral
+from ..graph.index import ONE, ZERO
+from ..graph.node import Node
+from ..graph.tensor import Tensor
+from . import column_reduction, partials
+from .context import MULTIPROCESSORS, Context, power_of_two, row_threads
+from .kernel import Kernel, Variable
+from .lanes import Lanes, combine, start_loads
+from .rows import Rows, launch_rows
+
+ELEMENTS = 32  # for each thread, over all the inputs that it holds
+BLOCK = 512
+SHORT_ROW = 16  # vectors
+ONE_WAVE = MULTIPROCESSORS * 1024  # With fewer vectors than this, latency is all that counts.
+CLUSTER = 8
+CLUSTER_BLOCK = 256  # Smaller blocks let one load while another on its multiprocessor computes.
+COLUMN_SLOTS = 16384  # elements of column sums that a multiprocessor keeps
+
+
+@dataclass
+class Layout:
+    rows: Rows
+    chunks: int  # vectors for each thread
+    threads: Node
+    max_block: int
+    cluster: Node | None = None
+
+
+def configure(context: Context, group: Group) -> Layout | None:
+    """None if a row may be too long for registers."""
+    sums_columns = bool(group.with_role("column"))
+    rows = Rows.of(context, group, must_align=sums_columns)
+    vectors, (row, column) = rows.vectors, rows.group.axes
+
+    def layout(chunks: int, max_block: int) -> Layout:
+        if (known := index.static(vectors)) is not None:  # Leave no chunk that no thread fills.
+            threads = index.static(row_threads(-(-known // chunks))) or 1
+            chunks = max(1, -(-known // threads))
+        return Layout(rows, chunks, row_threads(index.ceildiv(vectors, chunks)), max_block)
+
+    streams = sum(r.varies_with(row) and r.varies_with(column) for r in rows.group.reads())
+    held = ELEMENTS // (2 if streams > 1 or sums_columns else 1)
+    chunks = max(1, min(held // rows.width, 4 if rows.width > 1 else 16))
+    if context.at_most(vectors, min(1024, chunks * BLOCK)):
+        if context.at_most(vectors, SHORT_ROW) or context.at_most(index.mul(rows.count, vectors), ONE_WAVE):
+            return layout(1, 1024)
+    has_clusters = context.case.target.capability >= 90
+    wide = max(1, min(ELEMENTS // rows.width, 16))
+    if context.at_most(vectors, chunks * BLOCK):
+        return layout(chunks, BLOCK)
+    if sums_columns or group.is_single_pass:
+        return None
+    if not has_clusters:
+        return layout(wide, 1024) if context.at_most(vectors, wide * 1024) else None
+    if not context.at_most(vectors, wide * BLOCK * CLUSTER):
+        return None
+    cluster = power_of_two(index.ceildiv(vectors, wide * CLUSTER_BLOCK), CLUSTER)
+    warps = index.ceildiv(vectors, index.mul(cluster, wide * 32))
+    return Layout(rows, wide, index.mul(warps, 32), BLOCK, cluster)
+
+
+def schedule(context: Context, layout: Layout) -> list[Kernel]:
+    if layout.rows.group.with_role("column"):
+        return _with_column_sums(context, layout)
+    kernel, rows = Kernel(context, "row"), layout.rows
+    if layout.cluster is None:
+        row, number = launch_rows(kernel, rows.count, layout.threads, layout.max_block)
+        is_row = index.less(row, rows.count)
+        _one_row(kernel, layout, kernel.position(row, rows.count), is_row, number)
+        return [kernel]
+    block, thread = kernel.launch(index.mul(rows.count, layout.cluster), layout.threads, layout.max_block)
+    kernel.cluster = layout.cluster
+    kernel.do("tto::cluster_start")
+    row, rank = index.divmod_(block, layout.cluster)
+    number = kernel.position(index.add(index.mul(rank, layout.threads), thread))
+    _one_row(kernel, layout, kernel.position(row, rows.count), index.TRUE, number, rank)
+    return [kernel]
+
+
+def _one_row(
+    kernel: Kernel, layout: Layout, row: Node, is_row: Node, number: Node, rank: Node = ZERO
+) -> list[Lanes]:
+    rows, group = layout.rows, layout.rows.group
+    span = index.mul(layout.threads, layout.cluster or ONE)
+    chunks = [
+        rows.lanes(kernel, row, is_row, index.add(index.mul(span, chunk), number), chunk == 0)
+        for chunk in range(layout.chunks)
+    ]
+    streamed = [read for read in group.reads() if read.varies_with(group.axes[0]) or rows.count is ONE]
+    start_loads(kernel, (value for read in streamed for lanes in chunks for value in lanes.expand(read)))
+    for position, step in enumerate(group.with_role("reduce")):
+        empty = neutral(step)
+        own = combine(step.kind, [lanes.fold(step, lanes.expand(step.value), empty) for lanes in chunks])
+        if layout.cluster is None:
+            helper = f"row_reduce<{partials.combiner(step)}, {position}, {len(group.with_role('column')[:1])}>"
+            total = kernel.call(f"tto::{helper}", empty.dtype, own, empty, layout.threads)
+        else:
+            helper = f"cluster_reduce<{partials.combiner(step)}, {position}, {int(position == 0)}>"
+            total = kernel.call(f"tto::{helper}", empty.dtype, own, empty, layout.cluster, rank)
+        kernel.known[step.result] = kernel.value(scalar.cast(total, step.tensor.dtype))
+    rows.single(kernel, row, is_row, index.equal(number, 0)).finish(group.with_role("reduce", "row"))
+    for lanes in chunks:
+        lanes.finish(group.with_role("element"))
+    return chunks
+
+
+def _with_column_sums(context: Context, layout: Layout) -> list[Kernel]:
+    """Each set of threads takes many rows in turn and sums their columns, as a norm's weight
+    gradient needs. That saves a second pass over the inputs."""
+    rows, kernel = layout.rows, Kernel(context, "row_and_column")
+    steps, column_axis = rows.group.with_role("column"), rows.group.axes[1]
+    per_multiprocessor = index.maximum(index.div(COLUMN_SLOTS, rows.length), 1)
+    slots = index.maximum(index.minimum(rows.count, index.mul(per_multiprocessor, MULTIPROCESSORS)), 1)
+    slot, number = launch_rows(kernel, slots, layout.threads, layout.max_block)
+    is_slot = index.less(slot, slots)
+    sums = {
+        (step.tensor, chunk): [Variable(kernel, neutral(step)) for _ in range(rows.width)]
+        for step in steps
+        for chunk in range(layout.chunks)
+    }
+    with kernel.loop(index.ceildiv(rows.count, slots)) as turn:
+        row = index.add(index.mul(turn, slots), slot)
+        is_row = scalar.all_of(is_slot, index.less(row, rows.count))
+        for chunk, lanes in enumerate(_one_row(kernel, layout, kernel.position(row, rows.count), is_row, number)):
+            for step in steps:
+                for total, value in zip(sums[step.tensor, chunk], lanes.expand(step.value), strict=True):
+                    part = scalar.select(lanes.active, scalar.cast(value, neutral(step).dtype), 0)
+                    total.set(scalar.apply("add", total.get(), part))
+    stored: dict[Tensor, Tensor] = {}
+    offset = index.add(index.mul(slot, rows.length), column_axis)
+    for step in steps:
+        stored[step.tensor] = partials.buffer(step, slots, rows.length)
+        for chunk in range(layout.chunks):
+            lanes = rows.lanes(kernel, ZERO, is_slot, index.add(index.mul(layout.threads, chunk), number))
+            lanes.store(stored[step.tensor], offset, [total.get() for total in sums[step.tensor, chunk]])
+    sums_only = [Step(s.tensor, "reduce", s.value, s.indices, s.offset, s.kind, s.is_stored) for s in steps]
+    rest = partials.remainder(Group((column_axis, index.axis(slots)), sums_only), stored, slots, by_row=False)
+    return [kernel, *column_reduction.schedule(context, rest, may_split=False)]

@@ -1,0 +1,123 @@
+"""Scans, each in a single pass.
+
+A tile of a row is scanned in registers: within a thread, across a warp, then across warps. With
+many rows a block takes a row's tiles in turn. With few, each tile has a block, and the blocks pass
+their totals along. A scan down the columns of a wide tensor takes one thread for each column.
+"""
+
+from ..graph import index, scalar
+from ..graph.fusion import Group, Step, neutral
+from ..graph.index import TRUE, ZERO
+from ..graph.node import INDEX, Node
+from ..spec.dtypes import DTYPES
+from . import partials
+from .context import MULTIPROCESSORS, Context, Temporary, row_threads
+from .kernel import Kernel, Variable
+from .lanes import Lanes, accesses, is_unit_stride, start_loads
+from .rows import Rows, launch_rows
+
+THREADS = 256
+CHUNKS = 4
+ENOUGH_ROWS = MULTIPROCESSORS * 4
+ENOUGH_COLUMNS = 8192
+UNROLL = 16
+
+
+def schedule(context: Context, group: Group) -> list[Kernel]:
+    (step,) = group.with_role("scan")
+    is_along_memory = any(is_unit_stride(offset, group.axes[1]) for _, offset, _ in accesses(group))
+    if not is_along_memory and context.at_most(ENOUGH_COLUMNS, group.extents[0]):
+        return [_down_columns(context, group, step)]
+    rows, kernel = Rows.of(context, group), Kernel(context, "scan")
+    (step,) = rows.group.with_role("scan")
+    chunks = 1 if context.at_most(rows.vectors, 32) else CHUNKS if rows.width < 16 else CHUNKS // 2
+    is_long = context.at_most(2 * THREADS * chunks + 1, rows.vectors)
+    if is_long and context.at_most(rows.count, ENOUGH_ROWS):
+        _chained(kernel, rows, step, chunks)
+        return [kernel]
+    threads = index.minimum(row_threads(index.ceildiv(rows.vectors, chunks)), THREADS)
+    row, number = launch_rows(kernel, rows.count, threads, THREADS)
+    is_row, row = index.less(row, rows.count), kernel.position(row, rows.count)
+    carry = Variable(kernel, neutral(step))
+    with kernel.loop(index.ceildiv(rows.vectors, index.mul(threads, chunks))) as turn:
+        tile = _Tile(kernel, rows, step, chunks, threads, row, is_row, turn, number)
+        tile.finish(before := carry.get())
+        carry.set(scalar.apply(step.kind, before, tile.total))
+    return [kernel]
+
+
+def _chained(kernel: Kernel, rows: Rows, step: Step, chunks: int) -> None:
+    tiles, empty = index.ceildiv(rows.vectors, THREADS * chunks), neutral(step)
+    words = 2 * DTYPES[empty.dtype].size // 4
+    cells = Temporary("uint64", (index.add(index.mul(rows.count, tiles, words), 1),), zeroed=True)
+    _, thread = kernel.launch(index.mul(rows.count, tiles), THREADS)
+    ticket = kernel.position(kernel.call("tto::take_ticket", INDEX, kernel.address(cells, ZERO)))
+    row, place = index.divmod_(ticket, tiles)
+    own = kernel.address(cells, index.add(index.mul(row, tiles, words), 1))
+    row, place = kernel.position(row, rows.count), kernel.position(place)
+    tile = _Tile(kernel, rows, step, chunks, index.of(THREADS), row, TRUE, place, thread)
+    helper = f"tto::tile_prefix<{partials.combiner(step)}>"
+    tile.finish(kernel.call(helper, empty.dtype, own, place, tile.total, empty))
+
+
+class _Tile:
+    """Scans one tile, up to the point where the total of the tiles before it is needed."""
+
+    def __init__(
+        self, kernel: Kernel, rows: Rows, step: Step, chunks: int, threads: Node,
+        row: Node, is_row: Node, tile: Node, number: Node,
+    ) -> None:  # fmt: skip
+        self._rows, self._step = rows, step
+        empty, kind, op = neutral(step), step.kind, partials.combiner(step)
+        width = index.minimum(threads, 32)
+        # A warp's vectors are consecutive, so it passes one total on, however many chunks it has.
+        warp_start = index.mul(index.div(number, 32), 32 * (chunks - 1))
+        first = kernel.position(index.add(index.mul(tile, threads, chunks), warp_start, number))
+        self._chunks = [
+            rows.lanes(kernel, row, is_row, index.add(first, index.mul(width, i)), i == 0) for i in range(chunks)
+        ]
+        inputs = [lanes.expand(step.value) for lanes in self._chunks]
+        start_loads(kernel, (value for values in inputs for value in values))
+        self._running: list[tuple[Node, list[Node]]] = []
+        total, so_far = Variable(kernel, empty), empty
+        for lanes, values in zip(self._chunks, inputs, strict=True):
+            running: list[Node] = []
+            for lane, value in enumerate(values):
+                value = scalar.select(lanes.valid(lane), scalar.cast(value, empty.dtype), empty)
+                running.append(scalar.apply(kind, running[-1], value) if running else value)
+            before = kernel.call(f"tto::warp_prefix<{op}>", empty.dtype, total.address(), running[-1], empty, width)
+            self._running.append((scalar.apply(kind, so_far, before), running))
+            so_far = scalar.apply(kind, so_far, total.get())
+        self._warps = kernel.call(f"tto::block_prefix<{op}>", empty.dtype, total.address(), so_far, empty, threads)
+        self.total = total.get()
+
+    def finish(self, carry: Node) -> None:
+        step = self._step
+        carry = scalar.apply(step.kind, carry, self._warps)
+        for lanes, (before, running) in zip(self._chunks, self._running, strict=True):
+            start = scalar.apply(step.kind, carry, before)
+            values = [scalar.cast(scalar.apply(step.kind, start, v), step.tensor.dtype) for v in running]
+            lanes.finish(self._rows.group.steps, {step.result: values})
+
+
+def _down_columns(context: Context, group: Group, step: Step) -> Kernel:
+    (row_axis, column_axis), (count, length) = group.axes, group.extents
+    kernel = Kernel(context, "column_scan")
+    block, thread = kernel.launch(index.ceildiv(count, 64), 64)
+    row = index.add(index.mul(block, 64), thread)
+    is_row, row = index.less(row, count), kernel.position(row, count)
+    carry = Variable(kernel, neutral(step))
+    with kernel.loop(index.ceildiv(length, UNROLL)) as turn:
+        chunks = []
+        for i in range(UNROLL):
+            column = index.add(index.mul(turn, UNROLL), i)
+            active = scalar.all_of(is_row, index.less(column, length))
+            chunks.append(Lanes(kernel, 1, ZERO, {row_axis: row, column_axis: column}, active))
+        inputs = [lanes.expand(step.value) for lanes in chunks]
+        start_loads(kernel, (values[0] for values in inputs))
+        total = carry.get()
+        for lanes, values in zip(chunks, inputs, strict=True):
+            total = scalar.apply(step.kind, total, lanes.fold(step, values, neutral(step)))
+            lanes.finish(group.steps, {step.result: [scalar.cast(total, step.tensor.dtype)]})
+        carry.set(total)
+    return kernel

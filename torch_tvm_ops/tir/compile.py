@@ -1,0 +1,146 @@
+"""Compiles a PrimFunc as it stands, through TVM's own pipeline.
+
+TVM's host code is kept, as an object file. Its launches are redirected to the runtime's, so they
+are checked like any other and need none of TVM's runtime.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.tirx.build import split_host_device_mods
+
+from ..errors import CompileError
+from ..handwritten import embedded
+from ..handwritten.launch import Passed
+from ..schedules import codegen
+from ..schedules.values import extern
+from ..spec import dtypes
+from ..toolchain import nvidia
+from ..toolchain.program import Launch, Program
+from . import reading, threads
+from .expressions import dtype_of
+
+_FLAGS = {"cooperative": "TTO_COOPERATIVE", "dependent": "TTO_DEPENDENT"}
+# Thread bindings and launches mean nothing on the CPU.
+NEEDS_CUDA = "its kernel is bound to GPU threads"
+
+
+def compile_into(
+    program: Program, function: Any, helpers: Any, fast_math: bool, allow_serial: bool = False
+) -> str:
+    """Adds the function to `program`. Returns the symbol of a tvm-ffi function over its parameters."""
+    try:
+        return _compile(program, function, helpers, fast_math, allow_serial)
+    except CompileError:
+        raise
+    except (RuntimeError, ValueError, TypeError, AssertionError, KeyError) as error:
+        span = function.span
+        where = f" ({span.source_name.name}, line {span.line})" if span is not None else ""
+        raise CompileError(f"TVM could not lower the function{where}: {error}") from error
+
+
+def _compile(program: Program, function: Any, helpers: Any, fast_math: bool, allow_serial: bool) -> str:
+    target = program.case.target
+    name = f"function{len(program.objects)}"
+    function = function.without_attr("target").with_attr("global_symbol", name)
+    module = tvm.IRModule({name: function})
+    pending = [function]
+    while pending:
+        for callee in reading.contains(pending.pop().body, ir.GlobalVar):
+            if callee not in module:
+                module[callee] = helpers[callee].without_attr("global_symbol")
+                pending.append(module[callee])
+    module = tirx.transform.InlinePrivateFunctions()(module)
+    if target.is_cuda:
+        module[name] = threads.bind(module[name], allow_serial)
+    described = codegen.tvm_target(target)
+    pipeline, finish_host, finish_device = tirx.get_tir_pipeline("tirx" if reading.is_native(function) else "s_tir")
+    with described:
+        host, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(described)(module)))
+    program.include("tvm_host.h")
+    kernels: dict[str, tuple[str, Any]] = {}
+    for device in devices.values():
+        source = codegen.cuda_source(device := finish_device()(device), target)
+        program.sources.append(source)
+        code = nvidia.includes_for("") + re.sub(r"#include <cuda/std/cstdint>|using cuda::std::u?int\d+_t;", "", source)
+        image = program.blob(nvidia.compile_cubin(nvidia.Unit(code, target.exact_arch, fast_math)))
+        kernels |= {str(kernel.attrs["global_symbol"]): (image, kernel) for kernel in device.functions.values()}
+    for variable, part in list(host.functions.items()):
+        if target.is_cuda:
+            _refuse_host_access(part)
+        host[variable] = part.with_body(_redirect(program, part.body, kernels)).without_attr("tirx.is_entry_func")
+    code_bytes, text = codegen.host_object(finish_host()(host))
+    program.objects.append(code_bytes)
+    program.sources += [] if target.is_cuda else [text]
+    return f"__tvm_ffi_{name}"
+
+
+def _refuse_host_access(host: Any) -> None:
+    addressed = [c.args[0] for c in reading.contains(host.body, ir.Call) if str(getattr(c.op, "name", "")).endswith("address_of")]
+    loads = [n.source for n in reading.contains(host.body, ir.TensorLoad) if not any(n.same_as(a) for a in addressed)]
+    for buffer in (*loads, *(store.buffer for store in reading.contains(host.body, tirx.BufferStore))):
+        if buffer.ty.storage_scope == "global":
+            raise CompileError(
+                f"the host would access {buffer.name}, which is in GPU memory; "
+                "move that statement inside the loops that are bound to threads"
+            )
+
+
+def _redirect(program: Program, body: Any, kernels: dict[str, tuple[str, Any]]) -> Any:
+    def statement(node: Any) -> Any:
+        call = node.value
+        op = str(getattr(getattr(call, "op", None), "name", ""))
+        if op.endswith("tensormap_encode_tiled") or "cuTensorMap" in str(call.args[0] if op.endswith("call_packed") else ""):
+            program.preloads.append("tvm_cuda")
+        if not op.endswith(("call_ffi_kernel", "call_packed")):
+            return node
+        name, args = str(call.args[0].value), list(call.args[1:])
+        if name == "__tvm_set_device":
+            return tirx.Evaluate(tirx.IntImm("int32", 0))
+        if name not in kernels and not embedded.is_marker(name):
+            return node
+        passed = [_passed(position, arg) for position, arg in enumerate(args)]
+        stub = f"tto_launch{len(program.declarations)}"
+        with program.function(f"int {stub}({', '.join(f'{p.c_type} {p.code}' for p in passed) or 'void'})"):
+            if name in kernels:
+                _launch(program, name, *kernels[name], passed, [str(tag) for tag in call.attrs.launch_params])
+            else:
+                embedded.launch(program, name, passed)
+        wide = {"int": "int64", "bool": "int64", "float": "float64"}
+        values = [tirx.Cast(wide[p.kind], a) if p.kind in wide else a for p, a in zip(passed, args, strict=True)]
+        failed = tirx.NE(extern("int32", stub, *values), tirx.IntImm("int32", 0))
+        return tirx.IfThenElse(failed, tirx.Evaluate(tirx.tvm_throw_last_error()), None)
+
+    def alignment(node: Any) -> Any:  # TVM would have LLVM assume 64 bytes.
+        return node.body if node.attr_key == "storage_alignment" else node
+
+    return tvm_ffi.structural_map(body, [(tirx.Evaluate, statement), (tirx.AttrStmt, alignment)])
+
+
+def _passed(position: int, value: Any) -> Passed:
+    if not ir.is_prim_expr(value):
+        return Passed(f"argument {position}", "tensor", f"a{position}")
+    dtype = dtype_of(value)
+    kind = "float" if dtypes.is_float(dtype) else "bool" if dtype == "bool" else "int"
+    return Passed(f"argument {position}", kind, f"a{position}")
+
+
+def _launch(program: Program, name: str, image: str, kernel: Any, passed: Sequence[Passed], tags: list[str]) -> None:
+    parameters = []
+    for parameter, value in zip(kernel.params, passed, strict=False):
+        if "tensormap" in str(parameter.ty).lower():
+            parameters.append(("TtoTensorMap", f"*(TtoTensorMap*){value.code}"))
+        elif value.kind == "tensor":
+            parameters.append(("void*", value.code))
+        else:
+            parameters.append(value.converted(program, dtype_of(parameter)))
+    sizes = iter(value.code for value in passed[len(parameters) :])
+    flags = [flag for tag in tags for word, flag in _FLAGS.items() if word in tag]
+    given = {tag: next(sizes) for tag in tags if "Idx." in tag or "dyn_shared" in tag}
+    grid, block, cluster = ([given.get(f"{unit}Idx.{a}", "1") for a in "xyz"] for unit in ("block", "thread", "clusterCta"))
+    shared = given.get("tirx.use_dyn_shared_memory", "0")
+    program.launch(image, name, Launch(grid, block, shared, cluster, " | ".join(flags) or "0"), parameters)
