@@ -2,7 +2,8 @@
  * one library serves every torch build.
  *
  * A library exports `tto_main`, a tvm-ffi function over the op's arguments, outputs and scratch,
- * and `tto_services`, which the runtime fills in when it loads the library. */
+ * and `tto_services`, which the runtime fills in when it loads the library. Bundles hold such
+ * libraries, so no struct here may change: a new service needs a new table. */
 #ifndef TTO_ABI_H_
 #define TTO_ABI_H_
 
@@ -49,6 +50,7 @@ typedef struct {
 typedef struct {
   int32_t slot, dtype, ndim;
   int64_t* shape;
+  const int64_t* order; /* if not null, the result is permuted so before it is checked */
   void* data;
 } TtoResult;
 

@@ -1,7 +1,8 @@
 """Write a kernel in TVMScript, CUDA, CuteDSL or Triton; get a native PyTorch operator."""
 
-from . import built_in
 from .api import cuda_op, cute_op, triton_op, tvm_op
+from .built_in import vector_add
+from .deploy.bundle import load, save
 from .errors import BundleError, CallError, CompileError, DefinitionError
 from .handwritten import embedded
 from .pytorch.op import Build, Op
@@ -16,11 +17,13 @@ __all__ = [
     "DefinitionError",
     "Op",
     "Signature",
-    "built_in",
     "cuda_op",
     "cute_op",
+    "load",
+    "save",
     "triton_op",
     "tvm_op",
+    "vector_add",
 ]
 
 embedded.install()

@@ -33,12 +33,13 @@ inline c10::IValue to_ivalue(Frame& frame, const TtoArgument& argument) {
 
 // Puts a result in its slot: dense, aligned, and shared with nothing.
 inline void adopt(Frame& frame, const char* name, at::Tensor tensor, TtoResult& result) {
-  bool fits = tensor.defined() && tensor.dim() == result.ndim && int(tensor.scalar_type()) == result.dtype;
+  TORCH_CHECK(tensor.defined(), frame.op.title, "\n", name, " returned no tensor");
+  if (result.order) tensor = tensor.permute({result.order, size_t(result.ndim)});
+  bool fits = tensor.dim() == result.ndim && int(tensor.scalar_type()) == result.dtype;
   for (int axis = 0; fits && axis < result.ndim; ++axis) {
     if (result.shape[axis] < 0) result.shape[axis] = tensor.size(axis);
     fits = result.shape[axis] == tensor.size(axis);
   }
-  TORCH_CHECK(tensor.defined(), frame.op.title, "\n", name, " returned no tensor");
   TORCH_CHECK(fits, frame.op.title, "\n", name, " returned ", tensor.scalar_type(), tensor.sizes(),
               ", but the function declares ", c10::ScalarType(result.dtype),
               c10::IntArrayRef(result.shape, result.ndim));

@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import CompileError
+import torch
+
+from ..errors import CallError, CompileError
 from ..spec.case import Case
 from ..spec.fingerprint import digest
 from ..spec.signature import Signature
 from ..toolchain import locate, process
-from ..toolchain.program import Program
+from ..toolchain.program import LIBRARY, Program
 from . import cache
 from .variant import SOURCE, Facts, Variant, identity
 
@@ -29,7 +31,6 @@ class NoGradient(Exception):
 
 class Recipe:
     fingerprint: str  # covers the source and every option
-    callees: tuple[str, ...] = ()  # the ops that its code may call
 
     def generate(self, case: Case) -> Program:
         raise NotImplementedError
@@ -42,12 +43,20 @@ class Recipe:
         """A dimension along which slices are provably independent."""
         return None
 
+    def gradients(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
+        """The arguments to ask `backward` for, when these are wanted."""
+        return wanted
+
     def backward(self, forward: Signature, wanted: tuple[str, ...]) -> "Recipe | None":
         """The recipe for the gradients of the `wanted` arguments, if they can be derived."""
         return None
 
     def check_differentiable(self, case: Case) -> None:
         """On a backward's recipe: raises NoGradient if a rule turns out to be missing."""
+
+    def ready(self, case: Case) -> list[Variant]:
+        """Variants to install at once, lest a general one take the calls that they would serve."""
+        return []
 
     def obtain(self, case: Case) -> Variant:
         """A variant that serves the case: from the cache, else built now."""
@@ -68,7 +77,7 @@ class Recipe:
                 return facts.to_json()
 
             entry = cache.obtain(key, build, fits)
-        return Variant(entry.folder, Facts(**entry.facts))
+        return Variant(entry.folder / LIBRARY, entry.folder / SOURCE, Facts(**entry.facts))
 
     def _build(self, case: Case, folder: Path) -> Facts:
         name = f"{case.binding.name} for {case.target.arch}"
@@ -78,6 +87,10 @@ class Recipe:
                 program.link(folder)
         except CompileError as error:
             raise CompileError(f"cannot build {name}: {error}") from error.__cause__
+        except (CallError, NoGradient, OSError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise CompileError(f"cannot build {name}: {type(error).__name__}: {error}") from error
         (folder / SOURCE).write_text("\n".join(program.sources), encoding="utf-8")
         return Facts.of(program)
 

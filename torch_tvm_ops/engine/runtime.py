@@ -112,16 +112,16 @@ class NativeOp:
         self._signature = signature
         self._op = _call("tto_describe", encode_signature(signature), f"{name}{signature}".encode())
         self._registration = _call("tto_register", self._op, *name.encode().split(b"::"))
-        self._installed: set[tuple[Path, torch.device]] = set()
+        self._installed: set[tuple[Path, torch.device, str]] = set()
 
     def install(self, variant: Variant, device: torch.device) -> None:
-        if (variant.folder, device) in self._installed:
+        if (installed := (variant.library, device, repr(variant.facts))) in self._installed:
             return
         for name in variant.facts.preloads:
             _preload(name)
         description = encode_variant(variant.facts, self._signature, device)
         _call("tto_install", self._op, description, bytes(variant.library))
-        self._installed.add((variant.folder, device))
+        self._installed.add(installed)
 
     def close(self) -> None:
         _load().tto_unregister(self._registration)

@@ -8,7 +8,7 @@ from typing import Any
 from ..spec import expr
 from ..spec.case import Case
 from ..spec.expr import Expr
-from ..toolchain.program import LIBRARY, Program
+from ..toolchain.program import Program
 
 SOURCE = "source.txt"
 
@@ -56,12 +56,9 @@ class Facts:
 
 @dataclass(frozen=True)
 class Variant:
-    folder: Path
+    library: Path
+    source: Path
     facts: Facts
-
-    @property
-    def library(self) -> Path:
-        return self.folder / LIBRARY
 
 
 def identity(case: Case) -> dict[str, Any]:

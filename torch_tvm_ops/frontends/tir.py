@@ -184,10 +184,8 @@ def generate(parsed: Parsed, case: Case, externs: Externs, fast_math: bool) -> P
         pass
     order, program = _match(function, case.signature), Program(case)
     arguments = _arguments(function, order, case, Graph(graph_inputs(case.signature, case)))
-    for parameter, name in zip(function.params, order, strict=True):
-        if name in case.signature.tensors and any(dtype_of(size) == "int32" for size in parameter.ty.shape):
-            spans = [expr.apply("*", *pair) for pair in zip(case.signature.tensors[name].shape, case.signature.strides(name), strict=True)]
-            case.require(expr.apply("<", expr.fold("max", spans), 2**31), f"{name!r} is too large for the kernel's int32 sizes; declare them T.int64")
+    for condition, reason in compiler.size_limits(function, arguments):
+        case.require(condition, reason)
     symbol = compiler.compile_into(program, _specialized(function, arguments), parsed.module, fast_math)
     program.call(symbol, [program.any_operand(name) for name in order])
     return program

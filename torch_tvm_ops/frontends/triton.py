@@ -69,11 +69,13 @@ class TritonRecipe(Recipe):
         return digest(self.fingerprint, self._kernel, constants, self._key(case, constants), locate.version("triton"))
 
     def _key(self, case: Case, constants: Mapping[str, Any]) -> list[int]:
-        """Pins the autotuner's key. A heuristic is Python over any argument, so it pins them all."""
+        """Pins the autotuner's key. A heuristic is Python over any argument, so it pins them all.
+        A general variant keeps the winner for this key, and serves every other with it."""
         names = self._names if self._rules else self._tuner.keys if self._tuner else ()
         items = (item for name, item in zip(self._names, self._arguments.items, strict=True) if name in names)
         sizes = (with_constants(i, constants) for i in items if not isinstance(i, float) and i not in case.signature.tensors)
-        return [case.pin(size) for size in sizes if set(expr.symbols(size)) <= set(case.signature.symbols)]
+        value = case.binding.evaluate if case.general and not self._rules else case.pin
+        return [value(size) for size in sizes if set(expr.symbols(size)) <= set(case.signature.symbols)]
 
     def generate(self, case: Case) -> Program:
         program = Program(case)

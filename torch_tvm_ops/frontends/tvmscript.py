@@ -15,6 +15,7 @@ from ..errors import CompileError, DefinitionError
 from ..handwritten.launch import call_factory, check_factory
 from ..spec.case import Case
 from ..spec.fingerprint import digest
+from ..spec.gradient import backward_signature
 from ..spec.reader import Options, qualify, read_signature, strings
 from ..spec.signature import Signature
 from ..toolchain import locate
@@ -76,7 +77,6 @@ class ScriptRecipe(Recipe):
         self._externs = dict(externs)
         self._parsed: dict[str, Parsed] = {}
         self._batch_dims: dict[str, str | None] = {}
-        self.callees = tuple(op.name for op in self._externs.values())
         is_factory = not isinstance(source, Text) and not _is_ir(source)
         if signature is None:
             self.signature = qualify(self._infer(options, is_factory), options, allow_dynamic=True)
@@ -168,16 +168,16 @@ class ScriptRecipe(Recipe):
         parsed = self._for(case)
         if not parsed.is_relax:
             raise NoGradient("a TIR kernel's gradient is not derived")
-        return self._frontend(parsed).to_graph(parsed, self.signature, case, self._externs)
+        return self._frontend(parsed).to_graph(parsed, self.signature, case, self._externs, self.fast_math)
 
 
 class _Backward(Recipe):
     """The gradient of a recipe that has a graph. It has one too, so it can be differentiated again."""
 
     def __init__(self, forward: "ScriptRecipe | _Backward", signature: Signature, wanted: tuple[str, ...]) -> None:
-        self._forward, self._signature, self._wanted = forward, signature, wanted
+        self._forward, self._wanted = forward, wanted
+        self._signature = backward_signature(signature, wanted)
         self.fast_math: bool = forward.fast_math
-        self.callees = forward.callees
         self.fingerprint = digest(forward.fingerprint, wanted)
 
     def content(self, case: Case) -> str:
@@ -186,7 +186,7 @@ class _Backward(Recipe):
     def graph(self, case: Case) -> Any:
         from . import relax
 
-        return relax.backward_graph(self._forward.graph(case), self._signature, self._wanted, case)
+        return relax.backward_graph(self._forward.graph(case), self._wanted, self._signature)
 
     def check_differentiable(self, case: Case) -> None:
         with compiler_lock:

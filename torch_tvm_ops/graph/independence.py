@@ -34,6 +34,7 @@ def _keeps_slices(tensor: Tensor, size: Node, dim: str) -> bool:
         is_batch = len(tensor.shape) > 2 and all(len(t.shape) == len(tensor.shape) for t in carriers)
         is_rows = carriers == tensor.sources()[:1] and tensor.call.target != _BATCHED[2]
         by_batch = is_batch and tensor.call.target != _BATCHED[1]
+        is_leading &= not tensor.order or tensor.order[0] == 0
         return tensor.call.target in _BATCHED and bool(uses) and is_leading and (is_rows or by_batch)
     if not isinstance(tensor, Computed):
         return True

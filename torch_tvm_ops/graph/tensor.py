@@ -124,8 +124,8 @@ class Call:
     # From a gradient for each result (or None) to (tensor, its gradient) pairs.
     pullback: Callable[..., Iterable[tuple[Tensor, Tensor]]] | None = None
 
-    def returns(self, dtype: str, shape: Iterable[Index]) -> "Result":
-        result = Result(dtype, tuple(map(index.of, shape)), self)
+    def returns(self, dtype: str, shape: Iterable[Index], order: Sequence[int] | None = None) -> "Result":
+        result = Result(dtype, tuple(map(index.of, shape)), self, order)
         self.results.append(result)
         return result
 
@@ -133,6 +133,7 @@ class Call:
 @dataclass(eq=False, repr=False)
 class Result(Tensor):
     call: Call
+    order: Sequence[int] | None = None  # It is the operator's result, permuted so.
     is_number: bool = False  # The operator returns a Python int, which is shape[0].
 
     def sources(self) -> list[Tensor]:

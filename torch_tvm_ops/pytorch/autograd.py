@@ -119,7 +119,8 @@ class Gradient:
             return result
         ctx.layouts = _layouts(args)
         names = self._op.signature.operands
-        ctx.wanted = tuple(name for name, layout in zip(names, ctx.layouts, strict=False) if layout)
+        wanted = tuple(name for name, layout in zip(names, ctx.layouts, strict=False) if layout)
+        ctx.wanted = self._op.recipe.gradients(wanted)
         # Defined here and not in the backward: a graph from torch.compile's cache names this op
         # without tracing the backward again.
         ctx.backward_op = self.derived(ctx.wanted)
@@ -140,8 +141,8 @@ class Gradient:
             why = self._obstacle(ctx.backward_op, args)
         if why is not None:
             return _missing(grads[0], ctx.layouts, f"{op.name} has no gradient: {why}")
-        results = iter(schema.unpack(ctx.backward_op.overload(*args)))
-        return tuple(layout and next(results) for layout in ctx.layouts)
+        results = dict(zip(ctx.wanted, schema.unpack(ctx.backward_op.overload(*args)), strict=True))
+        return tuple(layout and results[name] for name, layout in zip(op.signature.operands, ctx.layouts, strict=False))
 
     def _obstacle(self, backward_op: "Op", args: list[Any]) -> str | None:
         key = (backward_op, *(getattr(arg, "dtype", None) for arg in args))

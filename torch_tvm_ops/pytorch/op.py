@@ -14,7 +14,7 @@ import torch
 
 from ..engine import runtime
 from ..engine.recipe import Recipe
-from ..engine.variant import SOURCE, Variant
+from ..engine.variant import Variant
 from ..errors import DefinitionError
 from ..spec import expr
 from ..spec.binding import Binding, bind, complete
@@ -50,7 +50,7 @@ class Build:
     @property
     def source(self) -> str:
         """The generated code."""
-        return (self.variant.folder / SOURCE).read_text(encoding="utf-8")
+        return self.variant.source.read_text(encoding="utf-8")
 
     @property
     def arch(self) -> str:
@@ -178,13 +178,7 @@ class Op:
 
     def _register(self) -> None:
         earlier = registry.get(self.name)
-        if earlier is None and internals.is_defined(self.name):
-            raise DefinitionError(f"{self.name} is already an operator, defined outside this package")
-        if earlier is not None and earlier.owner not in (self.owner, BUILT_IN):
-            raise DefinitionError(
-                f"{self.name} is already defined by module {earlier.owner!r}; "
-                f"choose another name, or a namespace such as 'mine::{self._short_name}'"
-            )
+        check_available(self.name, self.owner)
         text = self._short_name + schema.schema(self.signature)
         try:
             torch._C.parse_schema(text)
@@ -233,9 +227,11 @@ class Op:
             raise binding.error("the runtime refused these arguments, although they fit the signature")
         target = Target.of(device)
         with internals.outside_tracing():
-            variant = self.recipe.obtain(Case(binding, target, can_run=_can_run(binding, target)))
+            case = Case(binding, target, can_run=_can_run(binding, target))
+            variants = [self.recipe.obtain(case), *self.recipe.ready(case)]
         with _lock:
-            self._activate().install(variant, device)
+            for variant in variants:
+                self._activate().install(variant, device)
         _retrying.op = self
         try:
             return internals.call_backend(self.overload, device, list(binding.arguments.values()))
@@ -268,6 +264,17 @@ class Op:
 
         with internals.without_autocast():
             return self.overload(*map(cast, self.signature.parameters, args))
+
+
+def check_available(name: str, owner: str) -> None:
+    earlier = registry.get(name)
+    if earlier is None and internals.is_defined(name):
+        raise DefinitionError(f"{name} is already an operator, defined outside this package")
+    if earlier is not None and earlier.owner not in (owner, BUILT_IN):
+        raise DefinitionError(
+            f"{name} is already defined by module {earlier.owner!r}; "
+            f"choose another name, or a namespace such as 'mine::{name.partition('::')[2]}'"
+        )
 
 
 def lookup(name: str) -> Op:

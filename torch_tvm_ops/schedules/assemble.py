@@ -65,6 +65,7 @@ def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> str
         program.objects.append(code)
         program.sources.append(text)
         program.include("kernels/numerics.h")
+        program.include("tvm_host.h")
         return ""
     source = codegen.cuda_source(module, target)
     source = source[source.index('extern "C" __global__') :]

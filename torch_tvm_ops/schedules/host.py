@@ -14,7 +14,7 @@ from ..spec import dtypes, expr
 from ..spec.dtypes import DTYPES
 from ..toolchain.program import Launch, Program, c_any, c_double, c_string
 from .kernel import Kernel
-from .values import FAILURES, Parameter
+from .values import Parameter
 
 
 class Host:
@@ -115,10 +115,7 @@ class Host:
             self._program.launch(self._image, name, Launch(grid, block, cluster=cluster), parameters)
             return
         self._program.declarations.append(f"int {name}({', '.join(t for t, _ in parameters) or 'void'});")
-        self._emit(f"switch ({name}({', '.join(value for _, value in parameters)})) {{")
-        for status, (kind, message) in FAILURES.items():
-            self._emit(f'  case {status}: return tto_fail("{kind}", "{message}");')
-        self._emit("}")
+        self._emit(f"TTO_TRY({name}({', '.join(value for _, value in parameters)}));")
 
     def _call(self, call: Call) -> None:
         if callable(call.target):
@@ -147,7 +144,8 @@ class Host:
         if result is None or result not in self._stored.order:
             return "{-1}"
         shape = self._integers(-1 if size in result.call.defines else size for size in result.shape)
-        return f"{{{self._slot(result)}, {DTYPES[result.dtype].code}, {len(result.shape)}, {shape}}}"
+        order = self._integers(result.order) if result.order else "0"
+        return f"{{{self._slot(result)}, {DTYPES[result.dtype].code}, {len(result.shape)}, {shape}, {order}}}"
 
     def _argument(self, argument: Any) -> str:
         if isinstance(argument, Tensor):

@@ -20,17 +20,13 @@ from ..spec import dtypes
 from ..spec.expr import Expr
 from .context import Context
 
-# What a CPU kernel returns, and the error that its host code then raises.
-FAILURES = {
-    1: ("IndexError", "an index is out of bounds"),
-    2: ("ValueError", "integer division by zero"),
-}
 _BINARY = {
     "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "divide": tirx.Div, "shl": tirx.LShift,
     "shr": tirx.RShift, "lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ, "ne": tirx.NE,
     "and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor,
 }  # fmt: skip
-_LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE, "not": tirx.Not}
+_LOGICAL = {"and": tirx.And, "or": tirx.Or, "not": tirx.Not}
+_LOGICAL["xor"] = lambda a, b: tirx.And(tirx.Or(a, b), tirx.Not(tirx.And(a, b)))
 
 
 @dataclass(frozen=True)
@@ -288,24 +284,25 @@ class Values:
         bits = self.let(self.encoded(node.args[0]))
         return self.decoded(tirx.reinterpret(storage_dtype(node.dtype), bits), node.dtype)
 
-    def _fail_if(self, condition: Any, mask: Node, failure: int) -> None:
+    def _fail_if(self, condition: Any, mask: Node, kind: str, message: str) -> None:
+        failed = tirx.And(self.value(mask), condition)
         if self.on_gpu:
             stop = tirx.Evaluate(extern("int32", "tto::index_out_of_bounds"))
+            self.statements.append(tirx.IfThenElse(failed, stop, None))
         else:
-            stop = tirx.Return(number(failure, "int32"))
-        self.statements.append(tirx.IfThenElse(tirx.And(self.value(mask), condition), stop, None))
+            self.statements.append(tirx.AssertStmt(ir.StringImm(kind), tirx.Not(failed), [ir.StringImm(message)]))
 
     def _checked(self, node: Node) -> Any:
         position, size, mask = node.args
         value, limit = (tirx.Cast("uint64", self.value(arg)) for arg in (position, size))
-        self._fail_if(tirx.GE(value, limit), mask, 1)
+        self._fail_if(tirx.GE(value, limit), mask, "IndexError", "an index is out of bounds")
         return tirx.Cast(self.word, self.value(position))
 
     def _nonzero(self, node: Node) -> Any:
         value = self.value(node.args[0])
         is_zero = self.let(tirx.EQ(value, number(0, node.dtype)))
         if not self.on_gpu:
-            self._fail_if(is_zero, node.args[1], 2)
+            self._fail_if(is_zero, node.args[1], "ValueError", "integer division by zero")
         return tirx.Select(is_zero, number(1, node.dtype), value)
 
     def _read(self, node: Node) -> Any:

@@ -5,7 +5,7 @@ are checked like any other and need none of TVM's runtime.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -14,19 +14,33 @@ from tvm import ir, tirx
 from tvm.tirx.build import split_host_device_mods
 
 from ..errors import CompileError
+from ..graph import index
+from ..graph.node import Node
 from ..handwritten import embedded
 from ..handwritten.launch import Passed
 from ..schedules import codegen
 from ..schedules.values import extern
-from ..spec import dtypes
+from ..spec import dtypes, expr
+from ..spec.expr import Expr
 from ..toolchain import nvidia
 from ..toolchain.program import Launch, Program
 from . import reading, threads
 from .expressions import dtype_of
+from .lift import Argument
 
 _FLAGS = {"cooperative": "TTO_COOPERATIVE", "dependent": "TTO_DEPENDENT"}
 # Thread bindings and launches mean nothing on the CPU.
 NEEDS_CUDA = "its kernel is bound to GPU threads"
+
+
+def size_limits(function: Any, arguments: Sequence[Argument]) -> Iterator[tuple[Expr, str]]:
+    """TVM's host code would cut a size down to int32 without a word."""
+    for parameter, argument in zip(function.params, arguments, strict=True):
+        if not isinstance(argument, Node) and any(dtype_of(size) == "int32" for size in parameter.ty.shape):
+            strides = getattr(argument, "strides", None)
+            span = index.add(*map(index.mul, argument.shape, strides)) if strides else index.product(argument.shape)
+            reason = f"buffer {parameter.name!r} is too large for the kernel's int32 sizes (declare them T.int64)"
+            yield expr.apply("<", index.to_expr(span), 2**31), reason
 
 
 def compile_into(

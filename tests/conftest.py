@@ -1,0 +1,60 @@
+import itertools
+import os
+import platform
+import re
+import shutil
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False
+_numbers = itertools.count()
+
+
+def pytest_configure(config):
+    """One empty cache for the run, which its workers and their child processes inherit."""
+    if "TORCH_TVM_OPS_CACHE_DIR" not in os.environ:
+        folder = os.environ["TORCH_TVM_OPS_CACHE_DIR"] = tempfile.mkdtemp(prefix="tto-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def name(request):
+    """An op name that no other test has."""
+    return f"test::{re.sub(r'[^A-Za-z0-9]+', '_', request.node.name)[5:80]}_{next(_numbers)}"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu_code(request, monkeypatch):
+    """A device on which the GPU's schedules run: the GPU, or the CPU with their code emulated."""
+    if request.param == "cuda":
+        return "cuda"
+    if platform.machine() != "x86_64":
+        pytest.skip("the emulator switches threads in x86-64 assembly")
+    from support import emulator
+
+    emulator.install(monkeypatch)
+    return "cpu"

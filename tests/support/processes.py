@@ -1,0 +1,28 @@
+"""Python in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PREAMBLE = "import sys, torch\nimport torch_tvm_ops as tto\n"
+
+
+def start(code, folder, **environment):
+    script = Path(folder) / f"script{len(list(Path(folder).glob('script*.py')))}.py"
+    script.write_text(PREAMBLE + textwrap.dedent(code))
+    paths = [ROOT, ROOT / "tests", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **{k: str(v) for k, v in environment.items()}}
+    return subprocess.Popen([sys.executable, script], env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def finish(process):
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err
+    return out.strip()
+
+
+def run(code, folder, **environment):
+    return finish(start(code, folder, **environment))

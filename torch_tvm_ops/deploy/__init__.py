@@ -1,0 +1,1 @@
+"""Getting ops to other machines: bundles, and the command line."""

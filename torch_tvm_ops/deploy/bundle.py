@@ -1,0 +1,195 @@
+"""`save` and `load`: built ops in one zip file, which runs with no compiler."""
+
+import hashlib
+import os
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..engine import cache, runtime
+from ..engine.recipe import NoGradient
+from ..engine.variant import Variant
+from ..errors import BundleError, DefinitionError
+from ..pytorch.op import BUILT_IN, Build, Op, check_available, registry
+from ..spec import expr
+from ..spec.case import Case
+from ..spec.dtypes import DTYPES, is_float
+from ..spec.fingerprint import digest
+from ..spec.target import Target
+from ..toolchain import locate
+from . import manifest
+from .manifest import Manifest, StoredOp, StoredRuntime, StoredVariant
+from .prebuilt import Prebuilt
+
+MANIFEST = "manifest.json"
+MAX_BYTES = 8 << 30  # unpacked
+
+
+def save(path: str | os.PathLike[str], builds: Iterable[Build]) -> None:
+    """Writes the builds to one file, with each op's general variant and derived backward, the ops
+    that it calls, and the C++ runtime. An existing file is replaced only by a complete one."""
+    builds = [builds] if isinstance(builds, Build) else list(builds)
+    if not builds or not all(isinstance(build, Build) for build in builds):
+        raise BundleError("save takes a list of one or more Builds, as op.build(...) returns them")
+    contents = _Contents()
+    for build in builds:
+        contents.add(build)
+    stored_runtime = StoredRuntime(runtime.key(), locate.torch_build(), contents.file(runtime.path()))
+    index = Manifest(manifest.FORMAT, manifest.VERSION, stored_runtime, list(contents.ops.values()))
+    try:
+        with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent, prefix=".tto-") as folder:
+            with zipfile.ZipFile(partial := Path(folder, "bundle"), "w", zipfile.ZIP_DEFLATED) as archive:
+                for name, data in {MANIFEST: index.to_bytes(), **contents.files}.items():
+                    archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+            partial.replace(path)
+    except OSError as error:
+        raise BundleError(f"cannot write {path}: {error.strerror}") from None
+
+
+class _Contents:
+    def __init__(self) -> None:
+        self.ops: dict[str, StoredOp] = {}
+        self.files: dict[str, bytes] = {}
+
+    def file(self, path: Path) -> str:
+        data = path.read_bytes()
+        self.files[name := hashlib.sha256(data).hexdigest()] = data
+        return name
+
+    def add(self, build: Build) -> None:
+        op, example, signature = build.op, build.example, build.op.signature
+        floats = tuple(name for name, t in signature.inputs.items() if is_float(example.dtype(t)))
+        stored = self.ops.setdefault(op.name, _describe(op, op.batch_dim(example), floats))
+        if stored.fingerprint != op.__fingerprint__():
+            raise BundleError(f"the builds come from two different definitions of {op.name}")
+        self._store(build, stored.variants)
+        if op.gradient.rules[0] is not None or not set(stored.gradients) <= set(floats) or not floats:
+            return
+        if backward := op.gradient.derived(tuple(stored.gradients)):
+            outputs = [
+                torch.empty([1 if n is None else n for n in example.shape(t)], dtype=DTYPES[example.dtype(t)].torch, device="meta")
+                for t in signature.returns
+            ]
+            try:
+                case = Case(backward.bind([*example.arguments.values(), *outputs]), Target(build.arch))
+                self._store(backward.build_case(case), stored.backward)
+            except NoGradient:
+                pass
+
+    def _store(self, build: Build, variants: list[StoredVariant]) -> None:
+        target, op = Target(build.arch), build.op
+        general = op.build_case(Case(build.example, target, general=True))
+        for each in (build, general):
+            variant = each.variant
+            if not variant.library.exists():  # The cache has been pruned since.
+                variant = op.recipe.obtain(Case(build.example, target, variant.facts.general))
+            stored = StoredVariant(variant.facts, self.file(variant.library), self.file(variant.source))
+            variants += [] if stored in variants else [stored]
+        for callee in build.callees:
+            self.add(callee)
+
+
+def _describe(op: Op, batch_dim: str | None, gradients: tuple[str, ...]) -> StoredOp:
+    signature = op.signature
+    return StoredOp(
+        name=op.name,
+        signature=str(signature),
+        mutates_args=list(signature.mutates),
+        requires=[expr.text(condition) for condition in signature.requires],
+        specialize=list(signature.specialize),
+        scratch={name: str(tensor) for name, tensor in signature.scratch},
+        batch_dim=batch_dim,
+        fingerprint=op.__fingerprint__(),
+        variants=[],
+        gradients=list(gradients),
+        backward=[],
+    )
+
+
+def load(path: str | os.PathLike[str]) -> "Loaded":
+    """Registers a bundle's ops and returns them by name. A bundle is code: load only what you trust."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            index, folder = _unpack(archive)
+    except BundleError as error:
+        raise BundleError(f"cannot load {path}: {error}") from None
+    except FileNotFoundError:
+        raise
+    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise BundleError(f"cannot load {path}: it is damaged, or not a bundle ({error})") from None
+    if index.runtime.torch.split()[-1:] != locate.torch_build().split()[-1:]:
+        raise BundleError(f"cannot load {path}: it is for another kind of CPU (torch {index.runtime.torch})")
+    if index.runtime.key == runtime.key():
+        runtime.offer(folder / index.runtime.library)
+    runtime.path()  # Under another torch build, this builds one or says how to get one.
+    caller = str(sys._getframe(1).f_globals.get("__name__"))
+    owners = {stored.name: _owner(stored, caller) for stored in index.ops}
+    return Loaded({stored.name: _register(stored, folder, owners[stored.name]) for stored in index.ops})
+
+
+class Loaded(dict[str, Op]):
+    """Ops by their full names. The namespace may be left out where that is unambiguous."""
+
+    def __missing__(self, name: str) -> Op:
+        matches = [op for full, op in self.items() if full.endswith(f"::{name}")]
+        if len(matches) != 1:
+            raise KeyError(f"{name!r} is not one of the bundle's ops: {', '.join(self)}")
+        return matches[0]
+
+
+def _unpack(archive: zipfile.ZipFile) -> tuple[Manifest, Path]:
+    sizes = {member.filename: member.file_size for member in archive.infolist()}
+    if MANIFEST not in sizes:
+        raise BundleError(f"it has no {MANIFEST}")
+    if sizes[MANIFEST] > manifest.MAX_BYTES or sum(sizes.values()) > MAX_BYTES:
+        raise BundleError(f"it is past the limits of {MAX_BYTES >> 30} GiB, and {manifest.MAX_BYTES >> 20} MiB of manifest")
+    index = manifest.read(archive.read(MANIFEST))
+    if stray := sizes.keys() - index.files() - {MANIFEST}:
+        raise BundleError(f"it holds {min(stray)!r:.80}, a path that is not one of its own")
+    if missing := index.files() - sizes.keys():
+        raise BundleError(f"it is damaged: the file {min(missing)} is missing")
+    files = dict(_checked(archive, index.files()))
+
+    def write(folder: Path) -> dict[str, Any]:
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+        return {}
+
+    return index, cache.obtain(digest("bundle", sorted(files)), write).folder
+
+
+def _checked(archive: zipfile.ZipFile, names: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+    for name in names:
+        if hashlib.sha256(data := archive.read(name)).hexdigest() != name:
+            raise BundleError(f"it is damaged: the file {name} fails its checksum")
+        yield name, data
+
+
+def _owner(stored: StoredOp, caller: str) -> str:
+    """The very op that was saved may be replaced, whoever defined it."""
+    earlier = registry.get(stored.name)
+    if earlier is not None and stored.fingerprint in (earlier.__fingerprint__(), earlier.recipe.fingerprint):
+        return earlier.owner if earlier.owner != BUILT_IN else caller
+    try:
+        check_available(stored.name, caller)
+    except DefinitionError as error:
+        raise DefinitionError(f"nothing was loaded: {error}") from None
+    return caller
+
+
+def _register(stored: StoredOp, folder: Path, owner: str) -> Op:
+    def variants(listed: list[StoredVariant]) -> list[Variant]:
+        return [Variant(folder / v.library, folder / v.source, v.facts) for v in listed]
+
+    backward = Prebuilt(digest(stored.fingerprint, [v.library for v in stored.backward]), variants(stored.backward))
+    recipe = Prebuilt(stored.fingerprint, variants(stored.variants), tuple(stored.gradients), backward if stored.backward else None)
+    earlier = registry.get(stored.name)
+    if earlier and isinstance(earlier.recipe, Prebuilt) and earlier.recipe.fingerprint == stored.fingerprint:
+        recipe.absorb(earlier.recipe)
+    return Op(stored.name, stored.read_signature(), recipe, owner, stored.batch_dim)
