@@ -30,7 +30,7 @@ def meta(*shape, dtype=F32):
 
 
 def check(op, reference, device, dtype, *shapes):
-    inputs = [torch.randn(shape, device=device).to(dtype) for shape in shapes]
+    inputs = [(torch.randn(shape, device=device) + 1).to(dtype) for shape in shapes]  # so sums do not cancel
     assert_like_torch(op(*inputs), reference, *inputs)
 
 
@@ -76,7 +76,7 @@ def test_softmax_rows_of_every_class(gpu_code, name, dtype):
 def test_rows_with_nan_and_infinities(gpu_code, name):
     op = define(name, lambda x: (R.nn.softmax(x), R.max(x, 1), R.argmax(x, 1), R.sum(x, 1)), (ROWS, F32))
     for d in (3, 1000, 20001, 140000):
-        x = torch.randn(5, d, device=gpu_code)
+        x = torch.rand(5, d, device=gpu_code)
         x[0, -1], x[1, 0], x[2, d // 2], x[3] = math.nan, math.inf, -math.inf, -math.inf
         assert_like_torch(op(x), lambda x: (x.softmax(1), x.amax(1), x.argmax(1), x.sum(1)), x)
 

@@ -63,6 +63,13 @@ class BackendKernel final : public c10::OperatorKernel {
         frame.tensors[i].unsafeGetTensorImpl()->bump_version();
   }
 
+  // Under torch.ops, TORCH_WARN only prints, and Python's warning filters would not see it.
+  static void warn(std::string message) {
+    torch::jit::Stack stack{std::move(message)};
+    c10::Dispatcher::singleton().findSchemaOrThrow("torch_tvm_ops::warn", "")
+        .redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  }
+
   void make_dense(Frame& frame) const {
     for (int i = 0; i < op_.num_arguments; ++i) {
       at::Tensor& tensor = frame.tensors[i];
@@ -70,9 +77,9 @@ class BackendKernel final : public c10::OperatorKernel {
       if (tensor.is_contiguous() && is_aligned(tensor)) continue;
       const uint64_t bit = uint64_t{1} << i;
       if (tensor.nbytes() > kQuietCopyBytes && !(op_.warned.fetch_or(bit) & bit))
-        TORCH_WARN(op_.title, "\nargument '", op_.operands[i].name, "' (", tensor.nbytes(), " bytes) is ",
-                   "copied on each call like this one, because it is not contiguous and aligned to 16 bytes. ",
-                   "Declare it strided[...] to pass it as it lies.");
+        warn(c10::str(op_.title, "\nargument '", op_.operands[i].name, "' (", tensor.nbytes(), " bytes) is ",
+                      "copied on each call like this one, because it is not contiguous and aligned to 16 bytes. ",
+                      "Declare it strided[...] to pass it as it lies."));
       const c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
       tensor = frame.allocate(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
     }

@@ -11,7 +11,7 @@ from torch_tvm_ops.toolchain.program import Program
 
 
 def _compile(unit):
-    code = unit.code.replace('#include "prelude.cuh"', '#include "emulator.h"')
+    code = unit.code.replace('#include "prelude.cuh"', '#include "emulator.h"').replace("__shared__ alignas(16)", "__shared__")
     for name in set(re.findall(r"\b(tto_\w+_\d+)\(", code)):
         code += f'extern "C" void run_{name}(long g, long b, long c, void** p) {{ Entry<{name}>::launch(g, b, c, p); }}\n'
     command = [*locate.cxx(), "-std=c++17", "-O0", "-w", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-c"]

@@ -19,7 +19,7 @@ class Tir:
     TEXT = """
     @T.prim_func(s_tir=True)
     def kernel({parameters}):
-        n = T.int64()
+        n = T.int32()
         {loops}
                 {statement}
     """
@@ -41,7 +41,7 @@ class Tir:
     @classmethod
     def accumulate(cls, name):
         text = cls._text("total@, x@", "total[i] = total[i] + x[i]")
-        return tto.tvm_op(name, text, signature=ACCUMULATE, mutates_args="total")
+        return tto.tvm_op(name, text, signature=ACCUMULATE, mutates_args="total", batch_dim="n")
 
 
 class BoundTir(Tir):

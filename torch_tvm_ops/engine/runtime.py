@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import threading
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,10 @@ PRELOADS = ("cudart", "tvm_cuda")
 _lock = threading.RLock()
 _library: ctypes.CDLL | None = None
 _offered: list[Path] = []
+
+_helpers = torch.library.Library("torch_tvm_ops", "FRAGMENT")
+_helpers.define("warn(str message) -> ()")
+_helpers.impl("warn", lambda message: warnings.warn(message, stacklevel=3), "CPU")
 
 
 def key() -> str:

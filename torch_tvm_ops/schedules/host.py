@@ -23,7 +23,7 @@ class Host:
         self._emit = program.body.append
         self._operands = {tensor: name for name, tensor in graph.inputs.items()} | stored.operands
         self._slots: dict[Tensor, int] = {t: program.slot(name) for t, name in self._operands.items()}
-        self._ready: set[Tensor] = set()
+        self._ready: set[int] = set()
         self._conditions = list(graph.conditions)
         self._known = set(program.case.signature.symbols)
 
@@ -67,14 +67,14 @@ class Host:
         return self._slots.setdefault(tensor, first_free + len(self._slots))
 
     def _declare(self, tensor: Tensor) -> str:
-        self._ready.add(tensor)
+        self._ready.add(self._slot(tensor))
         self._emit(f"void* t{self._slot(tensor)} = 0;")
         return f"t{self._slot(tensor)}"
 
     def _pointer(self, tensor: Tensor) -> str:
         """The tensor's memory, allocated now if this is its first use."""
         slot, code = self._slot(tensor), DTYPES[tensor.dtype].code
-        if tensor in self._ready:
+        if slot in self._ready:
             return f"t{slot}"
         pointer, name = self._declare(tensor), self._operands.get(tensor)
         if name is not None and not self._program.case.signature.tensors[name].is_dynamic:

@@ -206,7 +206,7 @@ class Values:
             high = extern("uint32", "__umulhi", value, self._uniform(divisor, "tto_multiplier"))
             quotient = tirx.RShift(tirx.Add(high, value), self._uniform(divisor, "tto_ceil_log2"))
         else:
-            unsigned = self.word.replace("int64", "uint64")
+            unsigned = "uint64" if self.on_gpu and self.word == "int64" else self.word
             operands = (tirx.Cast(unsigned, v) for v in (value, self.value(index.maximum(divisor, 1))))
             quotient = tirx.Cast(self.word, tirx.Div(*operands))
         return quotient if sign is None else tirx.BitwiseXor(quotient, sign)
@@ -290,7 +290,7 @@ class Values:
             stop = tirx.Evaluate(extern("int32", "tto::index_out_of_bounds"))
             self.statements.append(tirx.IfThenElse(failed, stop, None))
         else:
-            self.statements.append(tirx.AssertStmt(ir.StringImm(kind), tirx.Not(failed), [ir.StringImm(message)]))
+            self.statements.append(tirx.AssertStmt(tirx.Not(failed), ir.StringImm(kind), [ir.StringImm(message)]))
 
     def _checked(self, node: Node) -> Any:
         position, size, mask = node.args

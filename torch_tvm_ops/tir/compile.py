@@ -81,6 +81,7 @@ def _compile(program: Program, function: Any, helpers: Any, fast_math: bool, all
         source = codegen.cuda_source(device := finish_device()(device), target)
         program.sources.append(source)
         code = nvidia.includes_for("") + re.sub(r"#include <cuda/std/cstdint>|using cuda::std::u?int\d+_t;", "", source)
+        code = code.replace("<cuda/std/type_traits>", '"type_traits.cuh"')
         image = program.blob(nvidia.compile_cubin(nvidia.Unit(code, target.exact_arch, fast_math)))
         kernels |= {str(kernel.attrs["global_symbol"]): (image, kernel) for kernel in device.functions.values()}
     for variable, part in list(host.functions.items()):

@@ -101,6 +101,8 @@ def read(function: Any, values: dict[int, Node] | None = None, keeps_nan: bool =
     for parameter in filter(is_buffer, function.params):
         reader.declare(parameter, is_parameter=True)
     reader.visit(function.body)
+    used = {access.array for access in reader.reading.accesses if access.kind != "write"}
+    reader.reading.accesses = [a for a in reader.reading.accesses if a.array.is_parameter or a.array in used or a.array.size is not ONE]
     return reader.reading
 
 
@@ -113,6 +115,7 @@ class _Reader(Converter):
         self._conditions: tuple[Node, ...] = ()
         self._is_on_device = self.reading.is_bound
         self._is_initial = False
+        self._named: dict[Array, tuple[Node, int]] = {}  # each with the number of accesses before it
         self._aliases: dict[int, list[Array]] = {}
         self._stores = Counter(key(store.buffer) for store in contains(function.body, tirx.BufferStore))
 
@@ -144,8 +147,7 @@ class _Reader(Converter):
 
     def variable(self, source: Any) -> Node:
         if key(source) in self.reading.arrays:  # a let that reads memory
-            self._record(array := self.reading.arrays[key(source)], "read", ())
-            return array[()]
+            return self._read(self.reading.arrays[key(source)], ())
         if key(source) not in self.values:
             self._note(f"the unbound variable {source.name}")
             self.values[key(source)] = index.symbol(f"{source.name}@{key(source)}")
@@ -164,7 +166,17 @@ class _Reader(Converter):
         array = self.reading.arrays.get(key(source.source))
         if array is None:
             raise Irregular("a view of a buffer")
-        self._record(array, "read", at := self._indices(array, source.indices))
+        return self._read(array, self._indices(array, source.indices))
+
+    def _read(self, array: Array, at: Sequence[Node]) -> Node:
+        """A name for a value stands for the value, unless the memory that it came from has changed."""
+        if array in self._named:
+            value, position = self._named[array]
+            sources = {load.attr for load in find("load", value)}
+            since = self.reading.accesses[position:]
+            if array.private == self._loops and not any(a.kind != "read" and a.array in sources for a in since):
+                return value
+        self._record(array, "read", at)
         return array[at]
 
     def _indices(self, array: Array, indices: Sequence[Any]) -> list[Node]:
@@ -304,16 +316,18 @@ class _Reader(Converter):
             array = Array(value.dtype, (), variable.name, False, self._loops)
             self.reading.arrays[key(variable)] = array
             self._record(array, "write", (), value)
+            self._named[array] = value, len(self.reading.accesses)
         else:
             self.values[key(variable)] = value
 
     def _visit_bufferstore(self, store: Any) -> None:
         value, array = self._tolerant(store.value), self.reading.arrays.get(key(store.buffer))
         if array is not None and not array.is_parameter and array.size is ONE:
-            is_plain = array.private == self._loops and not find("load", value)
-            if is_plain and self._stores[key(store.buffer)] == 1:  # `k = i * 4 + j` is a cell in TIR.
-                self.values[key(store.buffer)] = value
-                return
+            if array.private == self._loops and self._stores[key(store.buffer)] == 1:  # `k = i * 4 + j`
+                if not find("load", value):
+                    self.values[key(store.buffer)] = value
+                    return
+                self._named[array] = value, len(self.reading.accesses)
         try:
             if array is None:
                 raise Irregular("a view of a buffer")

@@ -82,9 +82,8 @@ def _check_short(nest: Any, found: reading.Reading) -> None:
     outer = loops[-1]  # The walk gives children first.
     carried = ", ".join(array.name for array in found.carried(found.loops[key(outer.loop_var)]))
     reason = f"its turns depend on each other through {carried}" if carried else "it shares variables with code around it"
-    line = f" (line {outer.span.line})" if outer.span is not None else ""
     raise CompileError(
-        f"the loop over '{outer.loop_var.name}'{line} cannot be scheduled for the GPU: {reason}, "
+        f"the loop over '{outer.loop_var.name}' cannot be scheduled for the GPU: {reason}, "
         "and not as a reduction or a scan. Give it an outer loop whose turns are independent, "
         "or bind it to threads yourself with T.thread_binding"
     )
