@@ -58,8 +58,7 @@ def ours() -> dict:
         from .cute_add import add
 
         ops["CuteDSL"] = tto.cute_op("bench::cute", add, signature=SIGNATURE)
-    packets = {label: getattr(torch.ops.bench, op.name.partition("::")[2]) for label, op in ops.items()}
-    return {"vector_add": torch.ops.tvm.vector_add} | packets
+    return ops
 
 
 def torchs_routes() -> dict:
@@ -96,7 +95,8 @@ def compiled_chain(op):
 
 def main() -> bool:
     x, y = torch.randn(1024, device="cuda"), torch.randn(1024, device="cuda")
-    own = ours()
+    own = {label: getattr(torch.ops.bench, op.name.partition("::")[2]) for label, op in ours().items()}
+    own = {"vector_add": torch.ops.tvm.vector_add} | own
     ops = {"torch.add": torch.add} | own | torchs_routes()
     for op in ops.values():
         assert torch.equal(op(x, y), x + y)

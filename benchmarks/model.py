@@ -36,7 +36,7 @@ def decoder(model, run):
     @torch.no_grad()
     def step():
         run(prompt[:, -1:], past_key_values=cache, use_cache=True)
-        cache.crop(128)
+        cache.crop(-1)
 
     return step
 

@@ -26,12 +26,12 @@ class Workload:
         sizes = " x ".join(str(self.sizes.get(n, n)) for n in self.shapes[0].split())
         return f"{self.label} {str(self.dtype)[6:]}, {sizes}"
 
-    def inputs(self) -> list[torch.Tensor]:
+    def inputs(self, device: str = "cuda") -> list[torch.Tensor]:
         tensors = []
         for text in self.shapes:
             dims, _, classes = text.partition(":")
             shape = [self.sizes.get(n) or int(n) for n in dims.split()]
-            make = torch.randint(self.sizes[classes], shape, device="cuda") if classes else torch.randn(shape, device="cuda", dtype=self.dtype)
+            make = torch.randint(self.sizes[classes], shape, device=device) if classes else torch.randn(shape, device=device, dtype=self.dtype)
             tensors.append(make)
         return tensors
 

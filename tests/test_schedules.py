@@ -68,8 +68,8 @@ def test_slices_and_concatenation_keep_their_vectors(gpu_code, name):
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_softmax_rows_of_every_class(gpu_code, name, dtype):
     op, lanes = define(name, R.nn.softmax, (ROWS, dtype)), 16 // dtype.itemsize
-    widths = around(1, lanes, 16 * lanes, 32 * lanes, 1024 * lanes, 2048 * lanes, 131072) + [50257]
-    for n, d in [(3, d) for d in widths] + [(0, 8), (5000, 28 * lanes), (1100, 129 * lanes), (1100, 128 * lanes + 1)]:
+    widths = around(1, lanes, 16 * lanes, 32 * lanes, 1024 * lanes, 2048 * lanes, 131072) + [4095, 4097, 50257]
+    for n, d in [(3, d) for d in widths] + [(0, 8), (5000, 28 * lanes), (1100, 129 * lanes), (1100, 128 * lanes + 1), (5000, 129), (5000, 127)]:
         check(op, lambda x: x.softmax(-1), gpu_code, dtype, (n, d))
 
 
@@ -95,6 +95,15 @@ def test_a_chain_that_the_user_spelled_out_is_one_kernel(gpu_code, name):
     for d in (24, 1001, 4096, 30000):
         assert patterns(op, meta(4, d), meta(4, d), meta(d)) == ["row"]
         check(op, theirs, gpu_code, F32, (4, d), (4, d), (d,))
+
+
+def test_cross_entropy_of_long_rows_takes_one_pass(gpu_code, name):
+    op = define(name, lambda x, y: R.nn.nll_loss(R.nn.log_softmax(x), y, reduction="none"), (ROWS, F32), (("n",), torch.int64))
+    assert patterns(op, meta(4096, 50257), meta(4096, dtype=torch.int64)) == ["long_row"]
+    for n, d in ((4, 8193), (4, 300000), (2200, 8196)):
+        x, y = 9 * torch.randn(n, d, device=gpu_code), torch.randint(d - 5, d, (n,), device=gpu_code)
+        x[0, : d - 5], x[1], x[2, 7] = -math.inf, -math.inf, math.nan
+        assert_like_torch(op(x, y), lambda x, y: F.cross_entropy(x, y, reduction="none"), x, y)
 
 
 def test_long_rows_without_clusters(gpu_code, name, monkeypatch):

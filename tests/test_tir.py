@@ -59,6 +59,7 @@ KERNELS = {
     "elementwise": ("x[n, d], y[n, d]", "for i, j in T.grid(n, d):\n    y[i, j] = T.exp(x[i, j]) + 1", lambda x: x.exp() + 1, ["elementwise"]),
     "transpose": ("y[d, n], x[n, d]", "for i, j in T.grid(n, d):\n    y[j, i] = x[i, j]", lambda x: x.T, ["transpose"]),
     "flat index": ("x[n, d], y[n * d]", "for i, j in T.grid(n, d):\n    k = i * d + j\n    y[k] = x[i, j]", torch.flatten, ["elementwise"]),
+    "one loop over two axes": ("x[n, d], y[n, d]", "for k in range(n * d):\n    y[k // d, k % d] = -x[k // d, k % d]", torch.neg, ["elementwise"]),
     "softmax in cells": (
         "x[n, d], y[n, d]",
         """

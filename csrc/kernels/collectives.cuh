@@ -23,13 +23,17 @@ TTO_FUNCTION T warp_reduce(T value, unsigned threads) {
 template <class Op, int Id, bool InLoop, class T>
 TTO_FUNCTION T row_reduce(T value, T neutral, unsigned threads) {
   __shared__ T totals[32];
-  value = warp_reduce<Op>(value, threads);
-  if (threads <= 32) return value;
+  if (threads <= 32) return warp_reduce<Op>(value, threads);
+  value = warp_reduce<Op>(value, 32);
   const unsigned lane = threadIdx.x % 32;
   if (InLoop) __syncthreads();
   if (lane == 0) totals[threadIdx.x / 32] = value;
   __syncthreads();
-  return warp_reduce<Op>(lane < threads / 32 ? totals[lane] : neutral, 32);
+  if (threads > 256) return warp_reduce<Op>(lane < threads / 32 ? totals[lane] : neutral, 32);
+  value = totals[0];  // A few independent reads finish sooner than a chain of shuffles.
+#pragma unroll
+  for (unsigned warp = 1; warp < 8; ++warp) value = Op()(value, warp < threads / 32 ? totals[warp] : neutral);
+  return value;
 }
 
 // Threads whose numbers are equal modulo `width` share a total, which the first `width` get.

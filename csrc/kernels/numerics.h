@@ -103,6 +103,12 @@ TTO_FUNCTION uint16_t tto_to_float16(float value) { return tto_pair_float16(valu
 TTO_FUNCTION uint16_t tto_to_bfloat16(float value) { return tto_pair_bfloat16(value, 0); }
 TTO_FUNCTION float tto_round_bfloat16(float value) { return tto_float(tto_pair_bfloat16(0, value)); }
 
+/* Within one ulp, like the expf beside it in a sigmoid, and without a division's branches. */
+TTO_FUNCTION float tto_reciprocal(float value) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 TTO_FUNCTION float tto_maxf(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -129,6 +135,7 @@ TTO_FUNCTION uint32_t tto_pair_bfloat16(float low, float high) {
 }
 
 TTO_FUNCTION float tto_round_bfloat16(float value) { return tto_from_bfloat16(tto_to_bfloat16(value)); }
+TTO_FUNCTION float tto_reciprocal(float value) { return 1 / value; }
 TTO_FUNCTION float tto_maxf(float a, float b) { return a > b || a != a ? a : b; }
 TTO_FUNCTION float tto_minf(float a, float b) { return a < b || a != a ? a : b; }
 #endif

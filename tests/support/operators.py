@@ -13,6 +13,7 @@ from tvm.relax import op as R
 from .graphs import emit
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+NO_BFLOAT16 = (torch.float32, torch.float16, torch.float64)  # Relax's own type check refuses it
 INTEGERS = (torch.int32, torch.int64, torch.uint8)
 NUMBERS = (*FLOATS, *INTEGERS)
 BITS = (*INTEGERS, torch.bool)
@@ -93,7 +94,7 @@ for n in "gelu relu relu6 selu silu softplus".split():
 case("nn.relu/special", R.nn.relu, F.relu, SPECIAL, differentiable=False)
 case("nn.gelu_tanh", R.nn.gelu_tanh, partial(F.gelu, approximate="tanh"), M)
 case("nn.leakyrelu", lambda x: R.nn.leakyrelu(x, 0.2), lambda x: F.leaky_relu(x, 0.2), M)
-case("nn.prelu", R.nn.prelu, F.prelu, CUBE, (7,))
+case("nn.prelu", R.nn.prelu, F.prelu, CUBE, (7,), dtypes=NO_BFLOAT16)
 case("nn.dropout", lambda x: R.nn.dropout(x)[0], torch.clone, M)
 for n, theirs in {"add": torch.add, "multiply": torch.mul, "maximum": torch.maximum, "minimum": torch.minimum}.items():
     case(n, operator(n), theirs, (5, 1, 12), (7, 12), dtypes=ALL)
@@ -157,7 +158,7 @@ case("nn.log_softmax", R.nn.log_softmax, partial(F.log_softmax, dim=-1), CUBE)
 case("nn.layer_norm", partial(R.nn.layer_norm, axes=(1, 2)), lambda x, w, b: F.layer_norm(x, w.shape, w, b), CUBE, (7, 12), (7, 12))
 case("nn.rms_norm", R.nn.rms_norm, lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), CUBE, (12,))
 IMAGE, CHANNELS = (5, 4, 9, 12), (4,)
-case("nn.group_norm", lambda *a: R.nn.group_norm(*a, 2, 1, (2, 3)), lambda x, w, b: F.group_norm(x, 2, w, b), IMAGE, CHANNELS, CHANNELS)
+case("nn.group_norm", lambda *a: R.nn.group_norm(*a, 2, 1, (2, 3)), lambda x, w, b: F.group_norm(x, 2, w, b), IMAGE, CHANNELS, CHANNELS, dtypes=NO_BFLOAT16)
 case("nn.instance_norm", lambda *a: R.nn.instance_norm(*a, 1, (2, 3)), lambda x, w, b: F.instance_norm(x, None, None, w, b), IMAGE, CHANNELS, CHANNELS)
 
 

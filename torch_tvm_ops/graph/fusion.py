@@ -57,12 +57,6 @@ class Group:
         ]
         return replace(self, axes=tuple(substitute(axis, values) for axis in self.axes), steps=steps)
 
-    @property
-    def is_single_pass(self) -> bool:
-        """Whether it needs each element only once, and writes only for whole rows."""
-        waits = any(find("result", step.value) for step in self.with_role("reduce"))
-        return not waits and not self.with_role("element", "column")
-
 
 def fuse(stored: Stored, admits: Callable[[Group], bool]) -> list[Group | Tensor]:
     """The kernels, and the tensors that no group computes, in the order to run them."""

@@ -129,6 +129,8 @@ def _load_gradients(value: Node, seed: Node, active: set[Tensor]) -> Iterator[tu
             yield node, gradient, where
         elif node.op == "cast":
             send(node.args[0], gradient, where)
+        elif node.op == "average":
+            send(node.args[0], node.rebuilt([gradient, node.args[1]]), where)
         elif node.op == "select":
             send(node.args[1], gradient, scalar.all_of(where, node.args[0]))
             send(node.args[2], gradient, scalar.all_of(where, scalar.negation(node.args[0])))

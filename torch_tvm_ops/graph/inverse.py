@@ -17,6 +17,15 @@ class Inverse:
 
 def invert(indices: Sequence[Node], axes: Sequence[Node], at: Sequence[Node]) -> Inverse | None:
     """Solves `indices == at` for `axes`. None if several points may share an element."""
+    for part in (*find("div", *indices), *find("mod", *indices)):
+        whole, size = part.args
+        if whole in axes and (groups := index.exact_quotient(whole.args[0], size)):  # a loop over two axes
+            pair = [index.axis(groups), index.axis(size)]
+            joined = {whole: index.flatten(pair, [groups, size])}
+            split = invert([substitute(i, joined) for i in indices], [*(a for a in axes if a is not whole), *pair], at)
+            if split is not None:
+                split.values[whole] = substitute(joined[whole], split.values)
+            return split
     inverse = Inverse({axis: ZERO for axis in axes if axis.args[0] is ONE}, TRUE, [])
     for position, target in zip(indices, at, strict=True):
         position = substitute(position, {a: v for a, v in inverse.values.items() if v is ZERO})

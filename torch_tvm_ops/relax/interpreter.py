@@ -36,7 +36,7 @@ class Interpreter:
         self._values: dict[int, Any] = {}
 
     def run(self, function: Any, arguments: Sequence[Any]) -> Any:
-        self._sizes.operator = "the arguments"
+        self._sizes.operator = self._sizes.operator or "the arguments"
         pairs = sorted(zip(function.params, arguments, strict=True), key=lambda pair: not isinstance(pair[1], Node))
         for parameter, argument in pairs:
             self._learn(parameter.ty, argument)

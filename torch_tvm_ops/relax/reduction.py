@@ -7,7 +7,7 @@ from ..graph import index, scalar, shaping
 from ..graph.node import Node
 from ..graph.scalar import apply, cast, select
 from ..graph.tensor import Tensor, compute, scan
-from .site import Shape, Site, axes_of, axis_of, broadcasting, count, lowers, real, wide
+from .site import Shape, Site, axes_of, axis_of, broadcasting, lowers, real, wide
 
 _KINDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "cumsum": "add", "cumprod": "mul"}
 
@@ -20,7 +20,8 @@ def squeezed(site: Site, reduced: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return shaping.each(lambda total: apply("divide", total, count(x, axes, x.dtype)), shaping.fold("add", x, axes))
+    number = index.product(x.shape[axis] for axis in axes)
+    return shaping.each(lambda total: Node("average", x.dtype, (total, number)), shaping.fold("add", x, axes))
 
 
 def variance(x: Tensor, center: Tensor, axes: Sequence[int]) -> Tensor:

@@ -8,12 +8,8 @@ from .context import Context
 from .kernel import Kernel
 from .lanes import Lanes, Placement, align, new_lane, start_loads, vector_width
 
-THREADS = 128
-
-
-def vectors_per_thread(streams: int) -> int:
-    """One vector of one input for each thread leaves too few loads in flight."""
-    return 2 if streams == 1 else 1
+THREADS = 256
+SCALAR_ELEMENTS = 2  # for each thread, where no access is a vector
 
 
 def _place(group: Group, flat: Node) -> Placement:
@@ -25,7 +21,7 @@ def schedule(context: Context, group: Group) -> list[Kernel]:
     width = vector_width(group, axes[-1]) if axes else 1
     group = align(context, group, width, _place)
     size = index.product(group.extents)
-    count = vectors_per_thread(sum(all(map(read.varies_with, axes)) for read in group.reads()))
+    count = SCALAR_ELEMENTS if width == 1 and axes else 1
     tile = THREADS * count * width
     kernel = Kernel(context, "elementwise")
     block, thread = kernel.launch(index.ceildiv(size, tile), THREADS)

@@ -102,7 +102,7 @@ class Host:
             self._conditions.remove((condition, reason))
 
     def _scalar(self, parameter: Parameter) -> str:
-        if dtypes.is_float(parameter.dtype):
+        if dtypes.is_float(parameter.dtype) and not parameter.function:
             return self._program.real(str(parameter.source))
         return f"{parameter.function}({self._program.integer(parameter.source)})"
 
@@ -122,7 +122,7 @@ class Host:
             call.target(self._program, [self._packed(argument) for argument in call.arguments])
             return
         arguments = ", ".join(self._argument(argument) for argument in call.arguments)
-        results = [r for r in call.results if not any(r is argument for argument in call.arguments)]
+        results = [r for r in call.results if r is None or not any(r is argument for argument in call.arguments)]
         label = f"results{len(self._program.body)}"
         self._emit(f"TtoResult {label}[] = {{{''.join(self._result(r) + ', ' for r in results)}{{0}}}};")
         name, _, overload = call.target.partition(".")

@@ -115,7 +115,7 @@ class Kernel(Values):
         return extern(dtype, name, *(self.value(a) if isinstance(a, Node) else a for a in args))
 
     def write(self, tensor: Tensor, offset: Node, value: Node, mask: Node = index.TRUE) -> None:
-        store = tirx.BufferStore(self.buffer(tensor), self.encoded(value), [self.signed(offset)])
+        store = tirx.BufferStore(self.buffer(tensor), self.encoded(value), [self.displaced(offset)])
         self.statements.append(store if mask is index.TRUE else tirx.IfThenElse(self.value(mask), store, None))
 
     def write_vector(

@@ -11,7 +11,7 @@ from ..graph.fusion import Group, Step, neutral
 from ..graph.index import ONE, ZERO
 from ..graph.node import Node
 from ..graph.tensor import Tensor
-from . import column_reduction, partials
+from . import column_reduction, long_reduction, partials
 from .context import MULTIPROCESSORS, Context, power_of_two, row_threads
 from .kernel import Kernel, Variable
 from .lanes import Lanes, combine, start_loads
@@ -20,6 +20,9 @@ from .rows import Rows, launch_rows
 ELEMENTS = 32  # for each thread, over all the inputs that it holds
 BLOCK = 512
 SHORT_ROW = 16  # vectors
+# An unaligned row up to this long goes element by element: in vectors, too much of it is edges.
+SCALAR_ROW = 4096
+SCALAR_CHUNKS = 32
 ONE_WAVE = MULTIPROCESSORS * 1024  # With fewer vectors than this, latency is all that counts.
 CLUSTER = 8
 CLUSTER_BLOCK = 256  # Smaller blocks let one load while another on its multiprocessor computes.
@@ -33,32 +36,44 @@ class Layout:
     threads: Node
     max_block: int
     cluster: Node | None = None
+    by_warps: bool = False  # Each warp has a run of the row, so its addresses differ by constants.
+
+    def vector(self, number: Node, chunk: int) -> Node:
+        """Which of the row's vectors a thread's chunk is."""
+        if self.by_warps:
+            return index.add(index.mul(index.div(number, 32), 32 * (self.chunks - 1)), number, 32 * chunk)
+        return index.add(index.mul(self.threads, self.cluster or ONE, chunk), number)
 
 
 def configure(context: Context, group: Group) -> Layout | None:
-    """None if a row may be too long for registers."""
+    """None if a row may be too long for registers, or is long and needs only one pass."""
     sums_columns = bool(group.with_role("column"))
-    rows = Rows.of(context, group, must_align=sums_columns)
+    rows = Rows.of(context, group)
+    if rows.is_clipped and (sums_columns or context.at_most(rows.length, SCALAR_ROW)):
+        rows = Rows(rows.group, 1, ZERO)
     vectors, (row, column) = rows.vectors, rows.group.axes
 
     def layout(chunks: int, max_block: int) -> Layout:
         if (known := index.static(vectors)) is not None:  # Leave no chunk that no thread fills.
             threads = index.static(row_threads(-(-known // chunks))) or 1
             chunks = max(1, -(-known // threads))
-        return Layout(rows, chunks, row_threads(index.ceildiv(vectors, chunks)), max_block)
+        by_warps = rows.width == 1 and chunks > 4 and context.at_most(16 * chunks + 1, vectors)
+        return Layout(rows, chunks, row_threads(index.ceildiv(vectors, chunks)), max_block, by_warps=by_warps)
 
     streams = sum(r.varies_with(row) and r.varies_with(column) for r in rows.group.reads())
-    held = ELEMENTS // (2 if streams > 1 or sums_columns else 1)
-    chunks = max(1, min(held // rows.width, 4 if rows.width > 1 else 16))
-    if context.at_most(vectors, min(1024, chunks * BLOCK)):
-        if context.at_most(vectors, SHORT_ROW) or context.at_most(index.mul(rows.count, vectors), ONE_WAVE):
-            return layout(1, 1024)
-    has_clusters = context.case.target.capability >= 90
-    wide = max(1, min(ELEMENTS // rows.width, 16))
-    if context.at_most(vectors, chunks * BLOCK):
-        return layout(chunks, BLOCK)
-    if sums_columns or group.is_single_pass:
+    held = ELEMENTS // (4 if sums_columns else 2 if streams > 1 else 1)
+    chunks = max(1, min(held // rows.width, 4 if rows.width > 1 else SCALAR_CHUNKS))
+    least = 1 if rows.width > 1 else 4
+    if context.at_most(vectors, least * BLOCK * 2) and not sums_columns:
+        is_small = context.at_most(index.mul(rows.count, vectors), least * ONE_WAVE)
+        if is_small or context.at_most(vectors, least * SHORT_ROW * (1 if rows.width > 1 else 2)):
+            return layout(least, 2 * BLOCK)
+    for count in (chunks, 2 * chunks) if sums_columns else (chunks,):
+        if context.at_most(vectors, count * BLOCK):
+            return layout(count, BLOCK)
+    if sums_columns or long_reduction.applies(group):
         return None
+    has_clusters, wide = context.case.target.capability >= 90, max(1, min(ELEMENTS // rows.width, 16))
     if not has_clusters:
         return layout(wide, 1024) if context.at_most(vectors, wide * 1024) else None
     if not context.at_most(vectors, wide * BLOCK * CLUSTER):
@@ -90,9 +105,8 @@ def _one_row(
     kernel: Kernel, layout: Layout, row: Node, is_row: Node, number: Node, rank: Node = ZERO
 ) -> list[Lanes]:
     rows, group = layout.rows, layout.rows.group
-    span = index.mul(layout.threads, layout.cluster or ONE)
     chunks = [
-        rows.lanes(kernel, row, is_row, index.add(index.mul(span, chunk), number), chunk == 0)
+        rows.lanes(kernel, row, is_row, layout.vector(number, chunk), chunk == 0)
         for chunk in range(layout.chunks)
     ]
     streamed = [read for read in group.reads() if read.varies_with(group.axes[0]) or rows.count is ONE]
@@ -140,7 +154,7 @@ def _with_column_sums(context: Context, layout: Layout) -> list[Kernel]:
     for step in steps:
         stored[step.tensor] = partials.buffer(step, slots, rows.length)
         for chunk in range(layout.chunks):
-            lanes = rows.lanes(kernel, ZERO, is_slot, index.add(index.mul(layout.threads, chunk), number))
+            lanes = rows.lanes(kernel, ZERO, is_slot, layout.vector(number, chunk))
             lanes.store(stored[step.tensor], offset, [total.get() for total in sums[step.tensor, chunk]])
     sums_only = [Step(s.tensor, "reduce", s.value, s.indices, s.offset, s.kind, s.is_stored) for s in steps]
     rest = partials.remainder(Group((column_axis, index.axis(slots)), sums_only), stored, slots, by_row=False)

@@ -22,14 +22,13 @@ class Rows:
     start: Node  # of a row in the main tensor, in terms of the group's row axis
 
     @staticmethod
-    def of(context: Context, group: Group, must_align: bool = False) -> "Rows":
+    def of(context: Context, group: Group) -> "Rows":
         width = vector_width(group, group.axes[1])
         group = align(context, group, width, lambda bare, at: {bare.axes[1]: at}, whole=[1])
         row, column = group.axes
         starts = (index.sub(offset, column) for tensor, offset, _ in accesses(group) if tensor.is_aligned)
         main = (s for s in starts if not s.varies_with(column) and s.varies_with(row) and _is_plain(s))
-        rows = Rows(group, width, next(main, ZERO))
-        return Rows(group, 1, ZERO) if must_align and rows.is_clipped else rows
+        return Rows(group, width, next(main, ZERO))
 
     @property
     def count(self) -> Node:

@@ -1,6 +1,7 @@
 """Picks the rule for each group, from its structure."""
 
 from ..graph.fusion import Group
+from ..graph.node import find
 from ..graph.tensor import Scan
 from . import column_reduction, elementwise, long_reduction, row_reduction, scan, serial, transpose
 from .context import Context
@@ -11,9 +12,12 @@ def admits(context: Context, group: Group) -> bool:
     """Whether some rule makes one kernel of `group`."""
     if not context.case.target.is_cuda:
         return not group.with_role("column")
-    if group.leader is None or isinstance(group.leader, Scan) or group.is_single_pass:
+    if group.leader is None or isinstance(group.leader, Scan):
         return True
-    return not column_reduction.applies(group) and row_reduction.configure(context, group) is not None
+    if column_reduction.applies(group):
+        waits = find("result", *(step.value for step in group.with_role("reduce")))
+        return not waits and not group.with_role("element", "column")
+    return long_reduction.applies(group) or row_reduction.configure(context, group) is not None
 
 
 def schedule(context: Context, group: Group) -> list[Kernel]:

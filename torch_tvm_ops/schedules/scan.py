@@ -17,7 +17,7 @@ from .lanes import Lanes, accesses, is_unit_stride, start_loads
 from .rows import Rows, launch_rows
 
 THREADS = 256
-CHUNKS = 4
+ELEMENTS = 32  # for each thread, in at most 8 vectors
 ENOUGH_ROWS = MULTIPROCESSORS * 4
 ENOUGH_COLUMNS = 8192
 UNROLL = 16
@@ -30,7 +30,7 @@ def schedule(context: Context, group: Group) -> list[Kernel]:
         return [_down_columns(context, group, step)]
     rows, kernel = Rows.of(context, group), Kernel(context, "scan")
     (step,) = rows.group.with_role("scan")
-    chunks = 1 if context.at_most(rows.vectors, 32) else CHUNKS if rows.width < 16 else CHUNKS // 2
+    chunks = 1 if context.at_most(rows.vectors, 32) else min(ELEMENTS // rows.width, 8)
     is_long = context.at_most(2 * THREADS * chunks + 1, rows.vectors)
     if is_long and context.at_most(rows.count, ENOUGH_ROWS):
         _chained(kernel, rows, step, chunks)

@@ -12,7 +12,7 @@ from .context import Context
 from .kernel import Kernel
 from .lanes import VECTOR_BYTES, Lanes, accesses, new_lane, start_loads
 
-THREADS = 256
+THREADS = 512
 TILE = 64
 MIN_EXTENT = 16  # Below this, most of a tile would be empty, and caches do the job.
 MAX_STAGED = 2  # tiles that fit in a block's shared memory

@@ -88,6 +88,11 @@ class Values:
         return f"{stem}{self._count}"
 
     def let(self, value: Any, stem: str = "v") -> Any:
+        if not self.on_gpu and str(value.ty.dtype).startswith("uint"):
+            # TVM's LLVM back end simplifies what is bound, and then rejects unsigned wrap-around.
+            cell = self.array(str(value.ty.dtype), 1)
+            self.statements.append(tirx.BufferStore(cell, value, [number(0, "int32")]))
+            return cell[0]
         variable = ir.Var(self.name(stem), value.ty)
         self.statements.append(tirx.Bind(variable, value))
         return variable
@@ -107,7 +112,12 @@ class Values:
         return self.buffers[tensor]
 
     def element(self, tensor: Tensor, offset: Node) -> Any:
-        return tirx.BufferLoad(self.buffer(tensor), [self.signed(offset)])
+        return tirx.BufferLoad(self.buffer(tensor), [self.displaced(offset)])
+
+    def displaced(self, offset: Node) -> Any:
+        """A constant that is added as a signed number becomes part of the load or store instruction."""
+        shift = index.terms(offset).get((), 0)
+        return tirx.Add(self.signed(index.sub(offset, shift)), number(shift, self.signed_word)) if 0 < shift < 2**20 else self.signed(offset)
 
     def signed(self, position: Node) -> Any:
         value = self.value(position)
@@ -223,7 +233,9 @@ class Values:
     _imax = _imin
 
     def _negative(self, node: Node) -> Any:
-        return tirx.LT(self.signed(node.args[0]), number(0, self.signed_word))
+        shift = index.terms(node.args[0]).get((), 0)
+        shift = shift if abs(shift) < 2**20 else 0  # Comparisons that differ by a constant then share the rest.
+        return tirx.LT(self.signed(index.sub(node.args[0], shift)), number(-shift, self.signed_word))
 
     def _zero(self, node: Node) -> Any:
         return tirx.EQ(self.value(node.args[0]), number(0, self.word))
@@ -237,7 +249,16 @@ class Values:
 
     def _sigmoid(self, node: Node) -> Any:
         one = number(1, node.dtype)
-        return tirx.Div(one, tirx.Add(one, self._function("exp", node.dtype, self._neg(node))))
+        divisor = tirx.Add(one, self._function("exp", node.dtype, self._neg(node)))
+        is_float32_on_gpu = self.on_gpu and node.dtype == "float32"
+        return extern("float32", "tto_reciprocal", divisor) if is_float32_on_gpu else tirx.Div(one, divisor)
+
+    def _average(self, node: Node) -> Any:
+        """As in torch, the CPU divides by the count, and the GPU multiplies by its inverse."""
+        total, count = node.args
+        if not self.on_gpu or node.dtype != "float32":
+            return tirx.Div(self.value(total), tirx.Cast(node.dtype, self.signed(count)))
+        return tirx.Mul(self.value(total), self._parameter(Parameter("float32", index.to_expr(count), "1.0 / ")))
 
     def _max(self, node: Node) -> Any:
         a, b = map(self.value, node.args)

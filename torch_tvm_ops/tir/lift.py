@@ -175,7 +175,7 @@ class _Lifter:
             return self._recurrence(store, old, axes, inverse)
         is_partial = inverse is None or scalar.all_of(inverse.reached, condition) is not TRUE
         is_in_place = is_partial and isinstance(old, Input) and not (inverse and inverse.free)
-        is_repeated = inverse is not None and any(n.varies_with(*inverse.free) for n in (value, condition))
+        is_repeated = inverse is not None and any(substitute(n, inverse.values).varies_with(*inverse.free) for n in (value, condition))
         if is_elsewhere or (parts is None and (is_repeated or (reads_itself and (inverse is None or inverse.free)))):
             raise Irregular(f"a recurrence on {array.name}")
         if inverse is None or (is_in_place and not reads_itself):

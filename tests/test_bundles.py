@@ -1,0 +1,166 @@
+"""save and load."""
+
+import contextlib
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import languages, processes
+
+import torch_tvm_ops as tto
+from torch_tvm_ops.deploy import manifest
+from torch_tvm_ops.engine import runtime
+from torch_tvm_ops.pytorch.op import registry
+
+VERSION_1 = Path(__file__).with_name("manifest_v1.json")
+LOADED = 'print([m for m in ("tvm", "tvm_ffi", "cutlass", "triton") if m in sys.modules], "libtvm_compiler" in open("/proc/self/maps").read())'
+
+
+@pytest.fixture(autouse=True)
+def _forget_offered_runtimes(monkeypatch):
+    monkeypatch.setattr(runtime, "_offered", [])
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    path, x = tmp_path_factory.mktemp("bundle") / "ops.tto", torch.empty(4, 64, device="meta")
+    norm, axpy = tto.tvm_op("bundled::norm", languages.rms_norm), languages.Tir.axpy("bundled::axpy")
+    text = '@R.function\ndef f(x: R.Tensor((2,), "float32")):\n    return R.call_dps_packed("axpy", (x, x), R.Tensor((2,), "float32"))'
+    outer = tto.tvm_op("bundled::outer", text, externs={"axpy": axpy})
+    builds = [norm.build(x, x[0], arch=arch) for arch in ("cpu", "sm_80", "sm_90")]
+    tto.save(path, [*builds, outer.build(x[0, :2], arch="cpu")])
+    return path
+
+
+def rewritten(bundle, path, change):
+    with zipfile.ZipFile(bundle) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    document = json.loads(members["manifest.json"])
+    change(document, members)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in (members | {"manifest.json": json.dumps(document)}).items():
+            archive.writestr(name, data)
+    return path
+
+
+def test_a_bundle_runs_with_no_compiler_and_an_empty_cache(bundle, tmp_path):
+    code = f"""
+    ops = tto.load("{bundle}")
+    x, w = torch.randn(3, 37, requires_grad=True), torch.randn(37)
+    ours, theirs = torch.ops.bundled.norm(x, w), torch.nn.functional.rms_norm(x, (37,), w, 1e-5)
+    torch.testing.assert_close([ours, *torch.autograd.grad(ours.sum(), x)], [theirs, *torch.autograd.grad(theirs.sum(), x)])
+    print(sorted(ops), ops["outer"](torch.ones(2)).tolist())
+    {LOADED}
+    """
+    output = processes.run(code, tmp_path, PATH="", TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache")
+    assert output == "['bundled::axpy', 'bundled::norm', 'bundled::outer'] [3.0, 3.0]\n[] False"
+
+
+def test_loaded_ops_compile_and_name_a_missing_variant(bundle):
+    ops = tto.load(bundle)
+    x = torch.ones(2, 5)
+    torch.library.opcheck(ops["bundled::norm"].overload, (x, torch.ones(5, requires_grad=True)))
+    assert (torch.compile(lambda x: torch.ops.bundled.axpy(x, x), fullgraph=True)(x) == 3).all()
+    with pytest.raises(tto.CallError, match=r"no variant for cpu, F=float64.*It has: cpu, F=float32"):
+        ops["axpy"](x.double(), x.double())
+
+
+def test_every_language_from_a_bundle_that_was_built_with_no_gpu(device, tmp_path):
+    pytest.importorskip("cutlass")
+    path = tmp_path / "ops.tto"
+    code = f"""
+    from support import languages
+    x = torch.empty(4096, device="meta")
+    builds = [each.axpy("all::" + each.__name__).build(x, x, arch="sm_90") for each in languages.ALL]
+    tto.save("{path}", [*builds, languages.Triton.accumulate("tuned").build(x, x, arch="sm_90")])
+    """
+    processes.run(code, tmp_path, CUDA_VISIBLE_DEVICES="")
+    code = f"""
+    ops = tto.load("{path}")
+    for n in (4096, 77) if "{device}" == "cuda" else ():
+        x = torch.ones(n, device="cuda")
+        ops["tuned"](x, x.clone())
+        assert all((op(x, x) == 6).all() for name, op in ops.items() if name.startswith("all::"))
+    print(len(ops))
+    {LOADED}
+    """
+    assert processes.run(code, tmp_path, PATH="", TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache") == "7\n[] False"
+
+
+def test_under_another_torch_the_runtime_is_rebuilt_or_the_message_says_how(bundle, tmp_path, monkeypatch):
+    other = rewritten(bundle, tmp_path / "other.tto", lambda document, _: document["runtime"].update(key="other"))
+    assert tto.load(other)["outer"](torch.ones(2)).tolist() == [3, 3] and not runtime._offered
+    monkeypatch.setenv("TORCH_TVM_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(tto.CompileError, match="python -m torch_tvm_ops prebuild"):
+        tto.load(other)
+
+
+def _first(document):
+    return document["ops"][0]["variants"][0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d, m: m.update({_first(d)["library"]: b"other"}), "fails its checksum"),
+        (lambda d, m: m.pop(_first(d)["library"]), "is missing"),
+        (lambda d, m: m.update({"../escape": b""}), "'../escape', a path that is not one of its own"),
+        (lambda d, m: _first(d).update(library="/bin/sh"), "not inside the bundle"),
+        (lambda d, m: d.update(version=2), "format version 2.*upgrade"),
+        (lambda d, m: _first(d)["facts"].update(guards=["q > 1"]), "uses 'q'"),
+        (lambda d, m: d["ops"][-1].update(signature=7), "signature is malformed"),
+    ],
+)
+def test_a_bad_bundle_is_refused_and_changes_nothing(change, message, bundle, tmp_path):
+    before = dict(registry)
+    with pytest.raises(tto.BundleError, match=message):
+        tto.load(rewritten(bundle, tmp_path / "bad.tto", change))
+    assert registry == before
+
+
+@settings(max_examples=150)
+@given(st.floats(0, 1, exclude_max=True), st.integers(0, 255), st.booleans())
+def test_damage_anywhere_is_refused_or_harmless(bundle, where, flip, is_cut):
+    data = bytearray(bundle.read_bytes())
+    position = int((where**4 if flip % 2 else 1 - where**4 / 100) * (len(data) - 1))  # mostly the manifest and the index
+    data[position] ^= flip
+    (path := bundle.with_name("damaged.tto")).write_bytes(data[:position] if is_cut else data)
+    with contextlib.suppress(tto.BundleError):
+        assert tto.load(path)["outer"](torch.ones(2)).tolist() == [3, 3]
+
+
+values = st.recursive(st.none() | st.booleans() | st.integers() | st.text(max_size=5), lambda v: st.lists(v, max_size=2) | st.dictionaries(st.text(max_size=3), v, max_size=2), max_leaves=3)
+
+
+@settings(max_examples=500)
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=7), values)
+def test_a_mangled_manifest_is_refused_or_read_faithfully(path, value):
+    place = document = json.loads(VERSION_1.read_text())
+    for step in path:
+        keys = list(place) if isinstance(place, dict) else range(len(place))
+        parent, key = place, keys[step % len(keys)]
+        if not isinstance(place := parent[key], dict | list) or not place:
+            break
+    parent[key] = value
+    with contextlib.suppress(tto.BundleError):
+        assert json.loads(manifest.read(json.dumps(document).encode()).to_bytes()) == document
+
+
+def test_the_version_1_manifest_is_read():
+    (op,) = manifest.read(VERSION_1.read_bytes()).ops
+    assert (op.name, str(op.read_signature())) == ("tvm::rms_norm", "(x: F[*n, d], w: F[d]) -> F[*n, d]")
+    assert [(v.facts.arch, v.facts.dtypes, v.facts.general) for v in op.variants] == [("sm_90", {"F": "bfloat16"}, flag) for flag in (False, True)]
+    assert op.gradients == ["x", "w"] and len(op.backward) == 2 and op.batch_dim == "n"
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "ops.tto").write_text("old")
+    with pytest.raises(tto.BundleError, match="list of one or more Builds"):
+        tto.save(path, [tto.vector_add])
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]

@@ -1,0 +1,31 @@
+"""Runs the Python in each page of the manual. A block that says "cuda" needs a GPU."""
+
+import re
+
+import pytest
+from support import processes
+
+PAGES = [processes.ROOT / "README.md", *sorted((processes.ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_examples(page, device, tmp_path):
+    code = "\n".join(block for block in blocks(page) if device == "cuda" or 'device="cuda"' not in block)
+    for module in ("cutlass", "triton"):
+        if f"import {module}" in code:
+            pytest.importorskip(module)
+    assert processes.run(f"import os\nos.chdir({str(tmp_path)!r})\n{code}\nprint('done')", tmp_path).endswith("done")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_demo(tmp_path):
+    assert "per call" in processes.run("import runpy\nrunpy.run_module('examples.demo', run_name='__main__')", tmp_path)
