@@ -50,7 +50,13 @@ def ours() -> dict:
         "Relax": tto.tvm_op("bench::relax", relax_add),
         "bound TIR": tto.tvm_op("bench::bound", bound_add),
         "CUDA": tto.cuda_op("bench::cuda", CUDA, signature=SIGNATURE, grid="ceildiv(n, 256)", block=256),
-        "Triton": tto.triton_op("bench::triton", triton_add, signature=SIGNATURE, grid="ceildiv(n, BLOCK)", constants={"BLOCK": 1024}),
+        "Triton": tto.triton_op(
+            "bench::triton",
+            triton_add,
+            signature=SIGNATURE,
+            grid="ceildiv(n, BLOCK)",
+            constants={"BLOCK": 1024},
+        ),
         "with a gradient": tto.tvm_op("bench::with_gradient", relax_add),
     }
     ops["with a gradient"].register_autograd(lambda ctx, grad: (grad, grad))
@@ -69,7 +75,9 @@ def torchs_routes() -> dict:
         kernel(x, y, out := torch.empty_like(x))
         return out
 
-    torch.library.custom_op("bench::custom", add, mutates_args=()).register_fake(lambda x, y: torch.empty_like(x))
+    torch.library.custom_op("bench::custom", add, mutates_args=()).register_fake(
+        lambda x, y: torch.empty_like(x)
+    )
     torch.library.define("bench::impl", "(Tensor x, Tensor y) -> Tensor")
     torch.library.impl("bench::impl", "cuda", add)
     torch.library.register_fake("bench::impl", lambda x, y: torch.empty_like(x))
@@ -104,12 +112,19 @@ def main() -> bool:
     torch._dynamo.config.recompile_limit = len(ops)
     # Inductor would fuse a chain of torch.add into one kernel, which leaves no call to time.
     graphs = {label: compiled_chain(op) for label, op in ops.items() if label != "torch.add"}
-    compiled = wall_times({label: lambda graph=graph: graph(x, y) for label, graph in graphs.items()}, calls=10, rounds=31)
+    compiled = wall_times(
+        {label: lambda graph=graph: graph(x, y) for label, graph in graphs.items()}, calls=10, rounds=31
+    )
     print(f"{hardware()}\n| Route | Eager, µs | Times torch.add | Compiled, µs |\n|---|---|---|---|")
     for label, cost in eager.items():
         inside = f"{compiled[label] / CHAIN:.2f}" if label in compiled else "fused"
         print(f"| {label} | {cost:.2f} | {cost / eager['torch.add']:.2f} | {inside} |")
-    results = [report(f"{label} / torch.add", eager[label] / eager["torch.add"], 1.05 if label == "vector_add" else 1.10) for label in own]
+    results = [
+        report(
+            f"{label} / torch.add", eager[label] / eager["torch.add"], 1.05 if label == "vector_add" else 1.10
+        )
+        for label in own
+    ]
     return all([*results, report("vector_add / custom_op", eager["vector_add"] / eager["custom_op"], 0.5)])
 
 

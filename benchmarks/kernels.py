@@ -45,20 +45,28 @@ def prepare(number: int, folder: Path) -> None:
     if not workload.by_aten:
         with contextlib.suppress(Exception), tvm.target.Target.from_device(tvm.cuda()) as target:
             pipeline = tvm.relax.get_default_pipeline(target)
-            tvm.compile(workload.module("n"), target, relax_pipeline=pipeline).export_library(str(folder / f"{number}.so"))
+            tvm.compile(workload.module("n"), target, relax_pipeline=pipeline).export_library(
+                str(folder / f"{number}.so")
+            )
 
 
 def check_values(workload: Workload, op, inputs: list[torch.Tensor]) -> None:
     exact = as_tuple(workload.theirs(*(x.double() if x.is_floating_point() else x for x in inputs)))
-    for ours, theirs, right in zip(as_tuple(op(*inputs)), as_tuple(workload.theirs(*inputs)), exact, strict=True):
+    for ours, theirs, right in zip(
+        as_tuple(op(*inputs)), as_tuple(workload.theirs(*inputs)), exact, strict=True
+    ):
         errors = [float((value - right).norm() / right.norm()) for value in (ours, theirs)]
-        assert errors[0] <= 3 * errors[1] + 2e-6, f"{workload.title}: error {errors[0]}, against eager's {errors[1]}"
+        assert errors[0] <= 3 * errors[1] + 2e-6, (
+            f"{workload.title}: error {errors[0]}, against eager's {errors[1]}"
+        )
 
 
 def default_pipeline_time(library: Path, inputs: list[torch.Tensor]) -> float | None:
     """None where TVM's own pipeline cannot build or launch it."""
     try:
-        main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cuda(), memory_cfg="naive")["main"]
+        main = tvm.relax.VirtualMachine(
+            tvm.runtime.load_module(str(library)), tvm.cuda(), memory_cfg="naive"
+        )["main"]
         tensors = [tvm.runtime.from_dlpack(x) for x in inputs]
         return kernel_time(lambda: main(*tensors), calls=3)
     except (RuntimeError, ValueError):
@@ -83,12 +91,18 @@ def draw(rows: list[dict], title: str, path: Path) -> None:
     rows = [row for row in reversed(rows) if row["bytes"] > LARGE_BYTES and not row["by_aten"]]
     figure = Figure(figsize=(9, 0.36 * len(rows) + 1.2), layout="constrained")
     axes = figure.subplots()
-    series = (("ours", "torch-tvm-ops", "#1565c0"), ("Inductor", "Inductor", "#ef9a3c"), ("eager", "eager", "#b0b7bd"))
+    series = (
+        ("ours", "torch-tvm-ops", "#1565c0"),
+        ("Inductor", "Inductor", "#ef9a3c"),
+        ("eager", "eager", "#b0b7bd"),
+    )
     for place, (key, label, color) in enumerate(series):
         heights = [position + 0.27 * (1 - place) for position in range(len(rows))]
         axes.barh(heights, [100 * row["floor"] / row[key] for row in rows], 0.27, color=color, label=label)
     axes.axvline(100, color="black", linewidth=0.8)
-    axes.set(yticks=range(len(rows)), yticklabels=[row["title"] for row in rows], ylim=(-0.6, len(rows) - 0.4))
+    axes.set(
+        yticks=range(len(rows)), yticklabels=[row["title"] for row in rows], ylim=(-0.6, len(rows) - 0.4)
+    )
     axes.set(xlabel="Speed, as % of moving the fewest bytes at copy bandwidth", title=title)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
@@ -109,20 +123,41 @@ def main() -> bool:
         source, target = torch.randn(2, 2**27, device="cuda").unbind()
         bandwidth = 2 * source.nbytes / kernel_time(lambda: target.copy_(source))
         print(f"{hardware()}; a copy moves {bandwidth / 1e6:.2f} TB/s. Times in µs.")
-        print("| Workload | Ours | Eager | Inductor | TVM's default | Floor | Ours / best |\n|---|---|---|---|---|---|---|")
+        print(
+            "| Workload | Ours | Eager | Inductor | TVM's default | Floor | Ours / best |\n"
+            + "|---" * 7
+            + "|"
+        )
         rows = []
         for number in numbers:
             rows.append(row := measure(number, folder, bandwidth))
-            times = " | ".join("-" if row[key] is None else f"{row[key]:.1f}" for key in ("ours", "eager", "Inductor", "TVM", "floor"))
-            print(f"| {row['title']}{' (ATen)' * row['by_aten']} | {times} | {row['ratio']:.2f} |", flush=True)
+            times = " | ".join(
+                "-" if row[key] is None else f"{row[key]:.1f}"
+                for key in ("ours", "eager", "Inductor", "TVM", "floor")
+            )
+            print(
+                f"| {row['title']}{' (ATen)' * row['by_aten']} | {times} | {row['ratio']:.2f} |", flush=True
+            )
     if options.out:
         (options.out / "kernels.json").write_text(json.dumps(rows))
         draw(rows, hardware(), options.out / "kernels.png")
     own = [row for row in rows if not row["by_aten"]]
     speeds = [row["floor"] / row["ours"] for row in own if row["bytes"] > LARGE_BYTES]
     results = [report("the worst ratio", max(row["ratio"] for row in rows), 1.05)]
-    results += [report("the geometric mean", statistics.geometric_mean(row["ratio"] for row in own), 0.95)] if own else []
-    return all([*results, not speeds or report("the median share of the floor's speed, over 100 MB", statistics.median(speeds), at_least=0.9)])
+    results += (
+        [report("the geometric mean", statistics.geometric_mean(row["ratio"] for row in own), 0.95)]
+        if own
+        else []
+    )
+    return all(
+        [
+            *results,
+            not speeds
+            or report(
+                "the median share of the floor's speed, over 100 MB", statistics.median(speeds), at_least=0.9
+            ),
+        ]
+    )
 
 
 if __name__ == "__main__":

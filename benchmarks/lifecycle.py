@@ -20,14 +20,17 @@ SOURCE = "__global__ void k(const float* x, float* out, int n) {}"
 
 
 def seconds_in_a_new_process(before: str, timed: str, **environment: str) -> float:
-    code = f"import time, torch\n{before}\nstart = time.perf_counter()\n{timed}\nprint(time.perf_counter() - start)"
+    clock = "time.perf_counter()"
+    code = f"import time, torch\n{before}\nstart = {clock}\n{timed}\nprint({clock} - start)"
     return float(subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment))
 
 
 def define(count: int, namespace: str) -> float:
     start = time.perf_counter()
     for number in range(count):
-        tto.cuda_op(f"{namespace}::op{number}", SOURCE, signature="(x: float32[n]) -> float32[n]", grid=1, block=1)
+        tto.cuda_op(
+            f"{namespace}::op{number}", SOURCE, signature="(x: float32[n]) -> float32[n]", grid=1, block=1
+        )
     return time.perf_counter() - start
 
 
@@ -63,7 +66,9 @@ def main() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCH_TVM_OPS_CACHE_DIR"] = folder
         times = build_seconds()
-        results.append(report(f"median build, s (the slowest took {max(times):.2f})", statistics.median(times), 3))
+        results.append(
+            report(f"median build, s (the slowest took {max(times):.2f})", statistics.median(times), 3)
+        )
         if torch.cuda.is_available():
             results.append(report("tto.load to the first results, s", load_seconds(Path(folder)), 0.5))
     return all(results)

@@ -61,10 +61,27 @@ def main() -> bool:
         if part == "train":
             losses = {name: torch.stack([step() for _ in range(STEPS)]) for name, step in steps.items()}
             print("losses:", {name: f"{each[0]:.3f} to {each[-1]:.3f}" for name, each in losses.items()})
-            results.append(report("largest relative gap in the losses", float((losses["ours"] / losses["stock"] - 1).abs().max()), 0.01))
+            results.append(
+                report(
+                    "largest relative gap in the losses",
+                    float((losses["ours"] / losses["stock"] - 1).abs().max()),
+                    0.01,
+                )
+            )
+        for step in (*steps.values(), *steps.values()):  # Builds and compiles.
+            step()
         times = wall_times(steps, calls, rounds=11)
-        print(f"{part}:", ", ".join(f"{name} {time / 1e3:.2f} ms ({times['stock'] / time:.2f}x)" for name, time in times.items()))
-        results += [] if options.compile else [report(f"{part} speed-up", times["stock"] / times["ours"], at_least=target)]
+        print(
+            f"{part}:",
+            ", ".join(
+                f"{name} {time / 1e3:.2f} ms ({times['stock'] / time:.2f}x)" for name, time in times.items()
+            ),
+        )
+        results += (
+            []
+            if options.compile
+            else [report(f"{part} speed-up", times["stock"] / times["ours"], at_least=target)]
+        )
     return all(results)
 
 

@@ -22,13 +22,31 @@ from tvm.relax.frontend.torch import from_exported_program
 import torch_tvm_ops as tto
 
 SAMPLES = 3
-UNREPEATABLE = ("rand", "empty", "dropout", "bernoulli", "multinomial", "normal", "uniform", "rrelu", "fractional")
-VERDICTS = ("not imported", "right", "importer", "ours")  # An operator gets the last that a sample has.
+# Random, uninitialised or sparse.
+LEFT_OUT = (
+    "rand",
+    "empty",
+    "dropout",
+    "bernoulli",
+    "multinomial",
+    "normal",
+    "uniform",
+    "rrelu",
+    "fractional",
+    "sparse",
+    "exponential",
+    "cauchy",
+    "geometric",
+)
+VERDICTS = ("not imported", "right", "importer", "undecided", "ours")  # An operator gets the last that a sample has.
 
 
 def agree(ours, theirs) -> bool:
     pairs = zip(ours, theirs, strict=False)
-    close = (a.shape == b.shape and torch.allclose(a.cpu().double(), b.cpu().double(), 1e-3, 1e-4, equal_nan=True) for a, b in pairs)
+    close = (
+        a.shape == b.shape and torch.allclose(a.cpu().double(), b.cpu().double(), 1e-3, 1e-4, equal_nan=True)
+        for a, b in pairs
+    )
     return len(ours) >= len(theirs) and all(close)
 
 
@@ -39,11 +57,15 @@ def judge(info, sample, device: str) -> tuple[str, str]:
     class Model(torch.nn.Module):
         def forward(self, *given):
             rest = iter(given)
-            args, kwargs = pytree.tree_unflatten([next(rest) if isinstance(x, torch.Tensor) else x for x in leaves], layout)
+            args, kwargs = pytree.tree_unflatten(
+                [next(rest) if isinstance(x, torch.Tensor) else x for x in leaves], layout
+            )
             return info.op(*args, **kwargs)
 
     try:
-        expected = [torch.as_tensor(value) for value in pytree.tree_leaves(Model()(*(t.clone() for t in tensors)))]
+        expected = [
+            torch.as_tensor(value) for value in pytree.tree_leaves(Model()(*(t.clone() for t in tensors)))
+        ]
         assert tensors and expected and not any(value.is_complex() for value in (*tensors, *expected))
         module = from_exported_program(torch.export.export(Model(), tuple(t.clone() for t in tensors)))
     except Exception:
@@ -57,9 +79,11 @@ def judge(info, sample, device: str) -> tuple[str, str]:
         return "right", ""
     try:
         main = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
-        stock = [torch.from_dlpack(value) for value in main(*(tvm.runtime.tensor(t.numpy()) for t in tensors))]
+        stock = [
+            torch.from_dlpack(value) for value in main(*(tvm.runtime.tensor(t.numpy()) for t in tensors))
+        ]
     except Exception:
-        return "importer" if actual is None else "ours", f"{problem}; TVM's own build fails too"
+        return "ours" if actual is None else "undecided", f"{problem}; TVM's own build fails too"
     is_importers = agree(actual, stock) if actual is not None else not agree(stock, expected)
     return "importer" if is_importers else "ours", problem
 
@@ -84,7 +108,7 @@ def main() -> bool:
         number
         for number, info in enumerate(op_db)
         if torch.float32 in info.supported_dtypes("cpu")
-        and not any(word in info.name for word in UNREPEATABLE)
+        and not any(word in info.name for word in LEFT_OUT)
         and (not options.names or info.full_name in options.names)
     ]
     counts = collections.Counter()

@@ -1,8 +1,10 @@
 """A million calls from 8 threads, each on its own stream, with changing shapes."""
 
 import gc
+import os
 import random
 import resource
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -43,8 +45,14 @@ def memory() -> tuple[int, int]:
     gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+    if used.get(str(os.getpid()), "").isdigit():
+        return host, int(used[str(os.getpid())]) << 20
+    print("nvidia-smi does not list this process, so this is the whole GPU's memory")
     free, total = torch.cuda.mem_get_info()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize(), total - free
+    return host, total - free
 
 
 def main() -> bool:
@@ -58,7 +66,13 @@ def main() -> bool:
         wrong += run(CALLS)
         host, device = (max(after - start, 0) / 2**20 for after, start in zip(memory(), before, strict=True))
     print(hardware())
-    return all([report("wrong elements", wrong, 0), report("host growth, MiB", host, 4), report("device growth, MiB", device, 0)])
+    return all(
+        [
+            report("wrong elements", wrong, 0),
+            report("host growth, MiB", host, 4),
+            report("device growth, MiB", device, 0),
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -54,4 +54,6 @@ def report(what: str, value: float, at_most: float | None = None, at_least: floa
 
 
 def hardware() -> str:
-    return f"{torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU'}, torch {torch.__version__}"
+    return (
+        f"{torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU'}, torch {torch.__version__}"
+    )

@@ -31,23 +31,36 @@ class Workload:
         for text in self.shapes:
             dims, _, classes = text.partition(":")
             shape = [self.sizes.get(n) or int(n) for n in dims.split()]
-            make = torch.randint(self.sizes[classes], shape, device=device) if classes else torch.randn(shape, device=device, dtype=self.dtype)
+            make = (
+                torch.randint(self.sizes[classes], shape, device=device)
+                if classes
+                else torch.randn(shape, device=device, dtype=self.dtype)
+            )
             tensors.append(make)
         return tensors
 
     def module(self, symbolic: str | None = None) -> ir.IRModule:
         """With every size symbolic, or only those named."""
-        sizes = {n: ir.Var(n, "int64") if symbolic is None or n in symbolic else size for n, size in self.sizes.items()}
+        sizes = {
+            n: ir.Var(n, "int64") if symbolic is None or n in symbolic else size
+            for n, size in self.sizes.items()
+        }
         parameters = []
         for position, text in enumerate(self.shapes):
             dims, _, classes = text.partition(":")
             shape = [sizes[n] if n in sizes else int(n) for n in dims.split()]
-            parameters.append(relax.Var(f"x{position}", relax.TensorType(shape, "int64" if classes else str(self.dtype)[6:])))
+            parameters.append(
+                relax.Var(
+                    f"x{position}", relax.TensorType(shape, "int64" if classes else str(self.dtype)[6:])
+                )
+            )
         builder = relax.BlockBuilder()
         with builder.function("main", parameters):
             with builder.dataflow():
                 result = self.ours(*parameters)
-                output = builder.emit_output(relax.Tuple(list(result)) if isinstance(result, tuple) else result)
+                output = builder.emit_output(
+                    relax.Tuple(list(result)) if isinstance(result, tuple) else result
+                )
             builder.emit_func_output(output)
         return builder.get()
 
@@ -83,9 +96,17 @@ _KINDS = {
     "row sum": (lambda x: R.sum(x, 1), lambda x: x.sum(1), ["n d"]),
     "transpose": (R.permute_dims, lambda x: x.T.contiguous(), ["n d"]),
     "cumsum": (lambda x: R.cumsum(x, 1), lambda x: x.cumsum(1), ["n d"]),
-    "layer_norm": (lambda x, w, b: R.nn.layer_norm(x, w, b, -1), lambda x, w, b: F.layer_norm(x, w.shape, w, b), ["n d", "d", "d"]),
+    "layer_norm": (
+        lambda x, w, b: R.nn.layer_norm(x, w, b, -1),
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+        ["n d", "d", "d"],
+    ),
     "residual rms_norm": (_residual, lambda x, r, w: (t := x + r, _rms_norm(t, w)), ["n d", "n d", "d"]),
-    "cross-entropy": (lambda x, y: R.nn.nll_loss(R.nn.log_softmax(x), y, reduction="none"), lambda x, y: F.cross_entropy(x, y, reduction="none"), ["n d", "n:d"]),
+    "cross-entropy": (
+        lambda x, y: R.nn.nll_loss(R.nn.log_softmax(x), y, reduction="none"),
+        lambda x, y: F.cross_entropy(x, y, reduction="none"),
+        ["n d", "n:d"],
+    ),
     "rotary": (_rotary, _torch_rotary, ["n h d", "n 1 d", "n 1 d"]),
     "bias gelu": (lambda x, b: R.nn.gelu(x + b), lambda x, b: F.gelu(x + b), ["n d", "d"]),
     "sort": (R.sort, lambda x: x.sort()[0], ["n d"]),
@@ -95,7 +116,15 @@ _KINDS = {
 
 def workload(label: str, dtype: torch.dtype, n: int, d: int = 0, **more: int) -> Workload:
     ours, theirs, shapes = _KINDS[label]
-    return Workload(label, ours, theirs, dtype, shapes, {"n": n, **({"d": d} if d else {}), **more}, label in ("sort", "matmul"))
+    return Workload(
+        label,
+        ours,
+        theirs,
+        dtype,
+        shapes,
+        {"n": n, **({"d": d} if d else {}), **more},
+        label in ("sort", "matmul"),
+    )
 
 
 WORKLOADS = [

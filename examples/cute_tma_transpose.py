@@ -18,7 +18,11 @@ THREADS = 128
 
 @cute.kernel
 def transpose_tile(
-    load: cute.CopyAtom, source: cute.Tensor, store: cute.CopyAtom, target: cute.Tensor, dtype: cutlass.Constexpr
+    load: cute.CopyAtom,
+    source: cute.Tensor,
+    store: cute.CopyAtom,
+    target: cute.Tensor,
+    dtype: cutlass.Constexpr,
 ):
     thread, _, _ = cute.arch.thread_idx()
     across, down, _ = cute.arch.block_idx()
@@ -31,8 +35,12 @@ def transpose_tile(
     alone = cute.make_layout(1)
     source_tile = cute.group_modes(cute.local_tile(source, (TILE, TILE), (down, across)), 0, 2)
     target_tile = cute.group_modes(cute.local_tile(target, (TILE, TILE), (across, down)), 0, 2)
-    into_shared, from_global = cpasync.tma_partition(load, 0, alone, cute.group_modes(arrived, 0, 2), source_tile)
-    from_shared, into_global = cpasync.tma_partition(store, 0, alone, cute.group_modes(turned, 0, 2), target_tile)
+    into_shared, from_global = cpasync.tma_partition(
+        load, 0, alone, cute.group_modes(arrived, 0, 2), source_tile
+    )
+    from_shared, into_global = cpasync.tma_partition(
+        store, 0, alone, cute.group_modes(turned, 0, 2), target_tile
+    )
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
     if thread == 0:

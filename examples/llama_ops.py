@@ -84,7 +84,9 @@ def random_model(layers=30, **options):
     """SmolLM2-135M's architecture, with no download."""
     sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": layers}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-    config = transformers.LlamaConfig(**sizes, **heads, rms_norm_eps=1e-5, tie_word_embeddings=True, **options)
+    config = transformers.LlamaConfig(
+        **sizes, **heads, rms_norm_eps=1e-5, tie_word_embeddings=True, **options
+    )
     return transformers.LlamaForCausalLM(config)
 
 

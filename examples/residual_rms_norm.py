@@ -18,7 +18,10 @@ residual_rms_norm = tto.cuda_op(
     mutates_args=("residual",),
     requires=("d % 8 == 0", "d <= 32768"),
     batch_dim="n",
-    constants={"THREADS": "min(max(next_pow2(d) // 32, 32), 1024)", "PACKS": "ceildiv(next_pow2(d), 8 * THREADS)"},
+    constants={
+        "THREADS": "min(max(next_pow2(d) // 32, 32), 1024)",
+        "PACKS": "ceildiv(next_pow2(d), 8 * THREADS)",
+    },
     args=("x", "residual", "weight", "bias", "eps", "out", "d"),
     grid="n",
     block="THREADS",

@@ -14,7 +14,9 @@ CONFIGS = [
 
 @triton.autotune(CONFIGS, key=["n", "k"])
 @triton.jit
-def matmul_kernel(a, b, out, m, n, k, b_down, b_across, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
+def matmul_kernel(
+    a, b, out, m, n, k, b_down, b_across, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
+):
     # Tiles go down bands of eight, so that blocks which run together share operands in the L2 cache.
     per_band = 8 * tl.cdiv(n, COLUMNS)
     band, place = tl.program_id(0) // per_band, tl.program_id(0) % per_band

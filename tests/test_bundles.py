@@ -92,7 +92,9 @@ def test_every_language_from_a_bundle_that_was_built_with_no_gpu(device, tmp_pat
 
 
 def test_under_another_torch_the_runtime_is_rebuilt_or_the_message_says_how(bundle, tmp_path, monkeypatch):
-    other = rewritten(bundle, tmp_path / "other.tto", lambda document, _: document["runtime"].update(key="other"))
+    other = rewritten(
+        bundle, tmp_path / "other.tto", lambda document, _: document["runtime"].update(key="other")
+    )
     assert tto.load(other)["outer"](torch.ones(2)).tolist() == [3, 3] and not runtime._offered
     monkeypatch.setenv("TORCH_TVM_OPS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", "")
@@ -128,14 +130,20 @@ def test_a_bad_bundle_is_refused_and_changes_nothing(change, message, bundle, tm
 @given(st.floats(0, 1, exclude_max=True), st.integers(0, 255), st.booleans())
 def test_damage_anywhere_is_refused_or_harmless(bundle, where, flip, is_cut):
     data = bytearray(bundle.read_bytes())
-    position = int((where**4 if flip % 2 else 1 - where**4 / 100) * (len(data) - 1))  # mostly the manifest and the index
+    position = int(
+        (where**4 if flip % 2 else 1 - where**4 / 100) * (len(data) - 1)
+    )  # mostly the manifest and the index
     data[position] ^= flip
     (path := bundle.with_name("damaged.tto")).write_bytes(data[:position] if is_cut else data)
     with contextlib.suppress(tto.BundleError):
         assert tto.load(path)["outer"](torch.ones(2)).tolist() == [3, 3]
 
 
-values = st.recursive(st.none() | st.booleans() | st.integers() | st.text(max_size=5), lambda v: st.lists(v, max_size=2) | st.dictionaries(st.text(max_size=3), v, max_size=2), max_leaves=3)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=5),
+    lambda v: st.lists(v, max_size=2) | st.dictionaries(st.text(max_size=3), v, max_size=2),
+    max_leaves=3,
+)
 
 
 @settings(max_examples=500)
@@ -155,7 +163,9 @@ def test_a_mangled_manifest_is_refused_or_read_faithfully(path, value):
 def test_the_version_1_manifest_is_read():
     (op,) = manifest.read(VERSION_1.read_bytes()).ops
     assert (op.name, str(op.read_signature())) == ("tvm::rms_norm", "(x: F[*n, d], w: F[d]) -> F[*n, d]")
-    assert [(v.facts.arch, v.facts.dtypes, v.facts.general) for v in op.variants] == [("sm_90", {"F": "bfloat16"}, flag) for flag in (False, True)]
+    assert [(v.facts.arch, v.facts.dtypes, v.facts.general) for v in op.variants] == [
+        ("sm_90", {"F": "bfloat16"}, flag) for flag in (False, True)
+    ]
     assert op.gradients == ["x", "w"] and len(op.backward) == 2 and op.batch_dim == "n"
 
 

@@ -31,7 +31,9 @@ def test_a_wrong_call_names_the_op_and_the_argument(arguments, message, device, 
     op = tto.tvm_op(name, languages.rms_norm)
     x, w = torch.randn(3, 8, device=device), torch.randn(8, device=device)
     for _ in range(2):  # before and after C++ takes over
-        with pytest.raises(tto.CallError, match=rf"{name}\(x: float32\[n, d\], w: float32\[d\]\) -> .*\n{message}"):
+        with pytest.raises(
+            tto.CallError, match=rf"{name}\(x: float32\[n, d\], w: float32\[d\]\) -> .*\n{message}"
+        ):
             op(*arguments(x, w))
         op(x, w)
 
@@ -50,9 +52,19 @@ def test_sizes_that_are_expressions(name):
         n, w = T.int64(), T.int64()
         return R.full((n, (w - 1) // 2 // k), R.const(1.0))
     """
-    op = tto.tvm_op(name, text, signature="(x: float32[*n, 2 * d + 1], k: int = 1) -> float32[*n, d // k]", requires="k == 0 or d % k == 0")
+    op = tto.tvm_op(
+        name,
+        text,
+        signature="(x: float32[*n, 2 * d + 1], k: int = 1) -> float32[*n, d // k]",
+        requires="k == 0 or d % k == 0",
+    )
     assert op(torch.ones(2, 3, 9), 2).shape == (2, 3, 2)
-    for x, k, message in ((torch.ones(8), 1, "expected float32"), (torch.ones(9), 3, "requires"), (torch.ones(9), 0, "divides by zero"), (torch.ones(9), -2, "negative shape")):
+    for x, k, message in (
+        (torch.ones(8), 1, "expected float32"),
+        (torch.ones(9), 3, "requires"),
+        (torch.ones(9), 0, "divides by zero"),
+        (torch.ones(9), -2, "negative shape"),
+    ):
         with pytest.raises(tto.CallError, match=message):
             op(x, k)
 
@@ -106,7 +118,9 @@ def test_redefinition_replaces_the_op_schema_included(name):
     old = tto.tvm_op(name, languages.square)
     namespace, short = name.split("::")
     packet = getattr(getattr(torch.ops, namespace), short)
-    compiled = torch.compile(lambda *args: getattr(torch.ops.test, short)(*args), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda *args: getattr(torch.ops.test, short)(*args), fullgraph=True, backend="aot_eager"
+    )
     x = torch.full((1, 4), 3.0)
     assert compiled(x[0]).tolist() == old(x[0]).tolist() == [9] * 4
     with pytest.raises(tto.DefinitionError):

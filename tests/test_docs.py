@@ -18,7 +18,9 @@ def test_examples(page, device, tmp_path):
     for module in ("cutlass", "triton"):
         if f"import {module}" in code:
             pytest.importorskip(module)
-    assert processes.run(f"import os\nos.chdir({str(tmp_path)!r})\n{code}\nprint('done')", tmp_path).endswith("done")
+    assert processes.run(f"import os\nos.chdir({str(tmp_path)!r})\n{code}\nprint('done')", tmp_path).endswith(
+        "done"
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -28,4 +30,6 @@ def test_links(page):
 
 
 def test_the_demo(tmp_path):
-    assert "per call" in processes.run("import runpy\nrunpy.run_module('examples.demo', run_name='__main__')", tmp_path)
+    assert "per call" in processes.run(
+        "import runpy\nrunpy.run_module('examples.demo', run_name='__main__')", tmp_path
+    )

@@ -26,10 +26,15 @@ def test_cub_reduction(device):
         torch.library.opcheck(op.overload, (x,))
 
 
-@pytest.mark.parametrize(("d", "dtype"), [(8, torch.float32), (4096, torch.bfloat16), (5120, torch.float16), (32768, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("d", "dtype"),
+    [(8, torch.float32), (4096, torch.bfloat16), (5120, torch.float16), (32768, torch.bfloat16)],
+)
 def test_residual_rms_norm(d, dtype, device):
     op = example("residual_rms_norm").residual_rms_norm
-    x, residual, (weight, bias) = (torch.randn(shape, device=device).to(dtype) for shape in ((2, 3, d), (2, 3, d), (2, d)))
+    x, residual, (weight, bias) = (
+        torch.randn(shape, device=device).to(dtype) for shape in ((2, 3, d), (2, 3, d), (2, d))
+    )
     for shift in (None, bias):
         if builds_and_can_run(op, x, residual, weight, shift):
             total = (residual.float() + x + (0 if shift is None else shift)).to(dtype)
@@ -40,18 +45,25 @@ def test_residual_rms_norm(d, dtype, device):
 
 def test_kv_cache_write(device):
     op = example("kv_cache_write").write_cache
-    cache, qkv = torch.zeros(2, 3, 9, 16, 80, device=device).half(), torch.randn(3, 3, 9, 80, device=device).half()
+    cache, qkv = (
+        torch.zeros(2, 3, 9, 16, 80, device=device).half(),
+        torch.randn(3, 3, 9, 80, device=device).half(),
+    )
     inputs = (cache[1].transpose(1, 2), qkv[:, 2], torch.tensor([15, -1, 4], device=device))
     if builds_and_can_run(op, *inputs):
         expected = torch.zeros_like(cache)
         expected[1, 0, :, 15], expected[1, 2, :, 4] = qkv[0, 2], qkv[2, 2]
-        compiled = torch.compile(lambda cache, qkv, at: op(cache[1].transpose(1, 2), qkv[:, 2], at), fullgraph=True)
+        compiled = torch.compile(
+            lambda cache, qkv, at: op(cache[1].transpose(1, 2), qkv[:, 2], at), fullgraph=True
+        )
         compiled(cache, qkv, inputs[2])
         assert torch.equal(cache, expected)
         cache.zero_()
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         op(*inputs)
-        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before and torch.equal(cache, expected)
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before and torch.equal(
+            cache, expected
+        )
 
 
 def test_cute_tma_transpose(device):

@@ -33,7 +33,9 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_import_is_lazy_and_a_warm_cache_needs_no_compiler(empty_cache, tmp_path):
-    report = 'print([m for m in ("tvm", "tvm_ffi", "cutlass", "triton", "torch._dynamo") if m in sys.modules])'
+    report = (
+        'print([m for m in ("tvm", "tvm_ffi", "cutlass", "triton", "torch._dynamo") if m in sys.modules])'
+    )
     assert processes.run(report + ADD, tmp_path) == "[]\n6.0 1"
     assert processes.run(ADD + report, tmp_path, PATH="") == "6.0 0\n[]"
 
@@ -46,7 +48,9 @@ def test_eight_processes_make_one_build(empty_cache, tmp_path):
 def _stalled_build(tmp_path, code):
     """A process whose compiler has started, and hangs while the file `stall` exists."""
     compiler, stall, started = tmp_path / "cxx", tmp_path / "stall", tmp_path / "started"
-    compiler.write_text(f'#!/bin/sh\ntouch {started}\nfor i in $(seq 600); do [ -e {stall} ] || break; sleep 0.1; done\nexec {locate.cxx()[0]} "$@"')
+    compiler.write_text(
+        f'#!/bin/sh\ntouch {started}\nfor i in $(seq 600); do [ -e {stall} ] || break; sleep 0.1; done\nexec {locate.cxx()[0]} "$@"'
+    )
     compiler.chmod(0o755)
     stall.touch()
     process = processes.start(code, tmp_path, CXX=compiler)

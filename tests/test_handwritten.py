@@ -17,7 +17,9 @@ needs_nvcc = pytest.mark.skipif(locate.nvcc() is None, reason="needs nvcc")
 
 def kernel(name, parameters, body="", signature=COPY, **options):
     options = {"grid": 1, "block": 32} | options
-    return tto.cuda_op(name, f"__global__ void k({parameters}) {{\n{body}\n}}", signature=signature, **options)
+    return tto.cuda_op(
+        name, f"__global__ void k({parameters}) {{\n{body}\n}}", signature=signature, **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -25,8 +27,14 @@ def kernel(name, parameters, body="", signature=COPY, **options):
     [
         ("const float* x, float* out", r"takes 2 parameter.*would be passed 3 \('x', 'out', 'n'\)"),
         ("const float* x, int n, float* out", "parameter 2 of k is int32, but would be passed 'out'"),
-        ("const double* x, float* out, int n", "parameter 1 of k is a pointer to const float64.*tensor of float32"),
-        ("float* out, const float* x, int n", "pointer to const float32, but would be passed 'out', an output"),
+        (
+            "const double* x, float* out, int n",
+            "parameter 1 of k is a pointer to const float64.*tensor of float32",
+        ),
+        (
+            "float* out, const float* x, int n",
+            "pointer to const float32, but would be passed 'out', an output",
+        ),
         ("const float* x, float* out, int* n", "parameter 3 of k is a pointer to int32"),
     ],
 )
@@ -52,10 +60,17 @@ def test_definitions_that_are_refused(name):
 def test_a_compile_error_has_the_users_line(compiler, name, tmp_path, monkeypatch):
     if compiler == "nvcc":
         monkeypatch.setattr(nvidia, "nvrtc", lambda: None)
-    (path := tmp_path / "bad.cu").write_text("// one\n__global__ void k(const float* x, float* out, int n) {\n  oops();\n}")
+    (path := tmp_path / "bad.cu").write_text(
+        "// one\n__global__ void k(const float* x, float* out, int n) {\n  oops();\n}"
+    )
     with pytest.raises(tto.CompileError, match=r"bad\.cu\(3\).*oops"):
         tto.cuda_op(name, path, signature=COPY, grid=1, block=1).build(X, arch="sm_90")
-    assert b"sm_90" in languages.Cuda.axpy(f"{name}_good").build(X.half(), X.half(), arch=f"sm_{90 if compiler == 'nvcc' else '90a'}").path.read_bytes()
+    assert (
+        b"sm_90"
+        in languages.Cuda.axpy(f"{name}_good")
+        .build(X.half(), X.half(), arch=f"sm_{90 if compiler == 'nvcc' else '90a'}")
+        .path.read_bytes()
+    )
 
 
 def test_nvrtc_needs_no_toolkit(name, monkeypatch):
@@ -65,10 +80,15 @@ def test_nvrtc_needs_no_toolkit(name, monkeypatch):
     op = tto.cuda_op(name, source, entry="axpy", signature=languages.AXPY, grid=1, block=1)
     bound = languages.BoundTir.axpy(f"{name}_tir")
     for dtype in (torch.float16, torch.bfloat16, torch.float8_e5m2):
-        assert all(b"sm_90" in each.build(X.to(dtype), X.to(dtype), 3.0, arch="sm_90").path.read_bytes() for each in (op, bound))
+        assert all(
+            b"sm_90" in each.build(X.to(dtype), X.to(dtype), 3.0, arch="sm_90").path.read_bytes()
+            for each in (op, bound)
+        )
 
 
-@pytest.mark.parametrize(("language", "line"), [(languages.Triton, "triton_kernels.py"), (languages.Cute, "cute_kernels.py")])
+@pytest.mark.parametrize(
+    ("language", "line"), [(languages.Triton, "triton_kernels.py"), (languages.Cute, "cute_kernels.py")]
+)
 def test_a_tracing_error_has_the_users_line(language, line, name):
     kernels = language.kernels()
     with open(kernels.__file__) as file:
@@ -87,13 +107,26 @@ def test_a_missing_extra_says_what_to_install(define, extra, name, monkeypatch):
 
 def test_every_option_and_every_header_changes_the_cache_key(name, tmp_path):
     def path(**options):
-        source = '#include "outer.cuh"\n__global__ void k(const float* x, float* out, int n) { *out = VALUE; }'
+        source = (
+            '#include "outer.cuh"\n__global__ void k(const float* x, float* out, int n) { *out = VALUE; }'
+        )
         options = {"grid": 1, "block": 32, "include_dirs": [tmp_path]} | options
         return tto.cuda_op(name, source, signature=COPY, **options).build(X, arch="sm_90").path
 
     (tmp_path / "outer.cuh").write_text('#include "inner.cuh"')
     (tmp_path / "inner.cuh").write_text("#define VALUE 1")
-    changes = [{}, {"grid": 2}, {"block": 64}, {"shared_mem": 8}, {"flags": ["-DX"]}, {"fast_math": True}, {"constants": {"A": 1}}, {"args": ("x", "out", "n + 1")}, {"requires": "n > 1"}, {"specialize": "n"}]
+    changes = [
+        {},
+        {"grid": 2},
+        {"block": 64},
+        {"shared_mem": 8},
+        {"flags": ["-DX"]},
+        {"fast_math": True},
+        {"constants": {"A": 1}},
+        {"args": ("x", "out", "n + 1")},
+        {"requires": "n > 1"},
+        {"specialize": "n"},
+    ]
     paths = [path(**change) for change in changes]
     assert path() == paths[0]
     (tmp_path / "inner.cuh").write_text("#define VALUE 2")
@@ -103,13 +136,23 @@ def test_every_option_and_every_header_changes_the_cache_key(name, tmp_path):
 @pytest.mark.parametrize("language", ["triton", "cute"])
 def test_the_cache_key_covers_helpers_and_captured_constants(language, name, tmp_path):
     header, body, define = {
-        "triton": ("import triton, triton.language as tl\njit, wrap = triton.jit, tl.constexpr", "def k(x, out, n): tl.store(out, helper())", lambda k: tto.triton_op(name, k, signature=COPY, grid=1)),
-        "cute": ("from cutlass import cute\njit, wrap = cute.jit, float\n@cute.kernel\ndef fill(out): out[0] = helper()", "def k(x, out): fill(out).launch(grid=(1, 1, 1), block=(1, 1, 1))", lambda k: tto.cute_op(name, k, signature=COPY)),
-    }[language]  # fmt: skip
+        "triton": (
+            "import triton, triton.language as tl\njit, wrap = triton.jit, tl.constexpr",
+            "def k(x, out, n): tl.store(out, helper())",
+            lambda k: tto.triton_op(name, k, signature=COPY, grid=1),
+        ),
+        "cute": (
+            "from cutlass import cute\njit, wrap = cute.jit, float\n@cute.kernel\ndef fill(out): out[0] = helper()",
+            "def k(x, out): fill(out).launch(grid=(1, 1, 1), block=(1, 1, 1))",
+            lambda k: tto.cute_op(name, k, signature=COPY),
+        ),
+    }[language]
     pytest.importorskip("cutlass" if language == "cute" else language)
     sources = []
     for number, (constant, expression) in enumerate(((2.0, "C"), (3.0, "C"), (2.0, "C + 5"), (2.0, "C"))):
-        (path := tmp_path / f"k{number}.py").write_text(f"{header}\nC = wrap({constant})\n@jit\ndef helper():\n    return {expression}\n@jit\n{body}\n")
+        (path := tmp_path / f"k{number}.py").write_text(
+            f"{header}\nC = wrap({constant})\n@jit\ndef helper():\n    return {expression}\n@jit\n{body}\n"
+        )
         scope = {"__name__": "kernels"}
         exec(compile(path.read_text(), str(path), "exec"), scope)
         sources.append(define(scope["k"]).build(X, arch="sm_90").path)
@@ -128,7 +171,11 @@ def test_triton_tunes_once_for_each_key_and_not_while_capturing(name, monkeypatc
 
     timed, do_bench = [], triton.testing.do_bench
     monkeypatch.setattr(triton.testing, "do_bench", lambda *a, **k: timed.append(1) or do_bench(*a, **k))
-    total, x, graph = torch.zeros(7777, device="cuda"), torch.ones(7777, device="cuda"), torch.cuda.CUDAGraph()
+    total, x, graph = (
+        torch.zeros(7777, device="cuda"),
+        torch.ones(7777, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
     with torch.cuda.graph(graph):
         languages.Triton.accumulate(name)(total, x)
     graph.replay()
@@ -142,7 +189,10 @@ def test_triton_tunes_once_for_each_key_and_not_while_capturing(name, monkeypatc
 def test_scalars_take_the_kernels_types(name):
     signature = "(x: float32[n], a: int, b: float, c: bool, e: int) -> float64[4]"
     body = "out[0] = a; out[1] = float(b); out[2] = c; out[3] = e;"
-    op, x = kernel(name, "void* x, short a, __half b, bool c, double e, double* out, size_t n", body, signature), torch.ones(1, device="cuda")
+    op, x = (
+        kernel(name, "void* x, short a, __half b, bool c, double e, double* out, size_t n", body, signature),
+        torch.ones(1, device="cuda"),
+    )
     assert op(x, -5, 0.5, True, 2**40).tolist() == [-5, 0.5, 1, 2**40]
     with pytest.raises(RuntimeError, match="'a' is 40000, which does not fit the kernel's int16"):
         op(x, 40000, 0.5, True, 0)
@@ -151,10 +201,21 @@ def test_scalars_take_the_kernels_types(name):
 @pytest.mark.gpu
 def test_launch_limits_are_refused_before_launch(name):
     signature = "(x: float32[n], k: int) -> zeros[int32[()]]"
-    op = kernel(name, "const float* x, long k, int* out, int n", "atomicAdd(out, 1);", signature, grid=(2, "k", "6 // n"), block=1)
+    op = kernel(
+        name,
+        "const float* x, long k, int* out, int n",
+        "atomicAdd(out, 1);",
+        signature,
+        grid=(2, "k", "6 // n"),
+        block=1,
+    )
     x = torch.ones(2, device="cuda")
     assert op(x, 5).item() == 30 and op(x, 0).item() == 0
-    for arguments, message in (((x, 65536), "outside CUDA's limits"), ((x, -1), "outside CUDA's limits"), ((x[:0], 1), "divides by zero")):
+    for arguments, message in (
+        ((x, 65536), "outside CUDA's limits"),
+        ((x, -1), "outside CUDA's limits"),
+        ((x[:0], 1), "divides by zero"),
+    ):
         with pytest.raises(RuntimeError, match=message):
             op(*arguments)
     huge = torch.empty(4194305, 512, dtype=torch.float16, device="cuda")
@@ -164,7 +225,9 @@ def test_launch_limits_are_refused_before_launch(name):
 
 @pytest.mark.gpu
 def test_dynamic_shared_memory_past_48_kb(name):
-    body = "extern __shared__ float s[]; for (int i = threadIdx.x; i < n; i += 32) s[i] = x[i]; __syncthreads();"
+    body = (
+        "extern __shared__ float s[]; for (int i = threadIdx.x; i < n; i += 32) s[i] = x[i]; __syncthreads();"
+    )
     body += "for (int i = threadIdx.x; i < n; i += 32) out[i] = s[n - 1 - i];"
     op = kernel(name, "const float* x, float* out, int n", body, shared_mem="4 * n")
     for n in (100, 50000):
@@ -200,7 +263,9 @@ void run(tvm::ffi::TensorView like, tvm::ffi::Optional<tvm::ffi::TensorView> x, 
 
 @needs_nvcc
 def test_a_host_function(name, device):
-    op = tto.cuda_op(name, HOST, signature="(like: float32[n], x: float32[n] | None, threads: int) -> float32[n]")
+    op = tto.cuda_op(
+        name, HOST, signature="(like: float32[n], x: float32[n] | None, threads: int) -> float32[n]"
+    )
     x = torch.ones(4, device=device)
     assert b"sm_90" in op.build(x, None, 4, arch="sm_90").path.read_bytes()
     if device == "cuda":
@@ -213,7 +278,11 @@ def test_a_host_function(name, device):
 
 def tvm_ffi_422(name):
     """A CuteDSL add with no stream parameter, called from Relax with a constant."""
-    add = tto.cute_op(f"{name}_add", languages.Cute.kernels().add, signature="(A: float32[n], B: float32[n], block_size: int) -> float32[n]")
+    add = tto.cute_op(
+        f"{name}_add",
+        languages.Cute.kernels().add,
+        signature="(A: float32[n], B: float32[n], block_size: int) -> float32[n]",
+    )
 
     @R.function
     def main(x: R.Tensor(("n",), "float32"), y: R.Tensor(("n",), "float32")):
@@ -230,7 +299,12 @@ extern "C" __global__ void add_kernel(float* x, float* y, float* output, int n_e
 }"""
 
 
-def tvm_17434(name, launch=lambda m, *data: T.call_kernel(ADD, ((T.ceildiv(m, 64),), (64,)), *data, m, kernel_name="add_kernel")):
+def tvm_17434(
+    name,
+    launch=lambda m, *data: T.call_kernel(
+        ADD, ((T.ceildiv(m, 64),), (64,)), *data, m, kernel_name="add_kernel"
+    ),
+):
     """Relax over a PrimFunc that launches CUDA source."""
 
     @I.ir_module
@@ -260,7 +334,9 @@ def tvm_17434(name, launch=lambda m, *data: T.call_kernel(ADD, ((T.ceildiv(m, 64
 
 def triton_in_tir(name):
     axpy = languages.Triton.kernels().axpy
-    return tvm_17434(name, lambda m, x, y, out: T.call_kernel(axpy, (T.ceildiv(m, 64),), x, y, 1.0, out, m, 64))
+    return tvm_17434(
+        name, lambda m, x, y, out: T.call_kernel(axpy, (T.ceildiv(m, 64),), x, y, 1.0, out, m, 64)
+    )
 
 
 REPORTS = [tvm_ffi_422, tvm_17434, triton_in_tir]
@@ -296,7 +372,12 @@ def test_composition(define, name, tmp_path):
 
 def test_relax_calls_ops_of_any_kind(name, device):
     axpy = languages.Tir.axpy(f"{name}_axpy") if device == "cpu" else languages.Triton.axpy(f"{name}_axpy")
-    fill = tto.tvm_op(f"{name}_fill", languages.square, signature="(x: float32[*n], y: float32[*n]) -> None", mutates_args="y")
+    fill = tto.tvm_op(
+        f"{name}_fill",
+        languages.square,
+        signature="(x: float32[*n], y: float32[*n]) -> None",
+        mutates_args="y",
+    )
 
     @R.function
     def main(x: R.Tensor(("n", 3), "float32"), a: T.float32):

@@ -36,7 +36,9 @@ def test_values(axpy, language, device, dtype):
 
 
 def test_opcheck(axpy, device):
-    torch.library.opcheck(axpy.overload, (torch.randn(3, 8, device=device), torch.randn(3, 8, device=device), 3.0))
+    torch.library.opcheck(
+        axpy.overload, (torch.randn(3, 8, device=device), torch.randn(3, 8, device=device), 3.0)
+    )
 
 
 def test_one_graph_serves_all_sizes_from_the_first_call(axpy, device):
@@ -50,7 +52,13 @@ def test_one_graph_serves_all_sizes_from_the_first_call(axpy, device):
 
 def test_odd_layouts(axpy, device):
     matrix = torch.randn(12, 12, device=device)
-    views = (matrix.T, matrix.flatten()[::2], matrix[0].expand(12, 12), matrix.flatten()[1:], torch._neg_view(matrix))
+    views = (
+        matrix.T,
+        matrix.flatten()[::2],
+        matrix[0].expand(12, 12),
+        matrix.flatten()[1:],
+        torch._neg_view(matrix),
+    )
     for x in views:
         torch.testing.assert_close(axpy(x, x), 3 * x)
 
@@ -71,7 +79,11 @@ def test_mutation(language, device, name):
 @pytest.mark.parametrize("language", languages.HANDWRITTEN, ids=lambda language: language.__name__)
 def test_strides_options_zeros_scratch_and_constants(language, name):
     op = language.columns(name)
-    for x in (torch.randn(40, 64, device="cuda"), torch.randn(33, 21, device="cuda").T[1:], torch.empty(0, 8, device="cuda")):
+    for x in (
+        torch.randn(40, 64, device="cuda"),
+        torch.randn(33, 21, device="cuda").T[1:],
+        torch.empty(0, 8, device="cuda"),
+    ):
         bias = torch.randn(x.shape[1], device="cuda")
         torch.testing.assert_close(op(x), x.sum(0), atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(op(x, bias), (x + bias).sum(0), atol=1e-4, rtol=1e-4)
@@ -122,12 +134,16 @@ def test_builds_machine_code_for_sm_90_with_no_gpu(language, name):
         op, matrix = language.columns(f"{name}_c"), torch.empty(8, 8)
         builds += [op.build(matrix.T, arch="sm_90"), op.build(matrix, matrix[0], arch="sm_90")]
     for build in builds:
-        assert b"sm_90" in build.path.read_bytes() and ("__global__" in build.source or ".entry" in build.source)
+        assert b"sm_90" in build.path.read_bytes() and (
+            "__global__" in build.source or ".entry" in build.source
+        )
 
 
-@pytest.mark.parametrize("language", [languages.BoundTir, *languages.HANDWRITTEN], ids=lambda language: language.__name__)
+@pytest.mark.parametrize(
+    "language", [languages.BoundTir, *languages.HANDWRITTEN], ids=lambda language: language.__name__
+)
 def test_cpu_tensors_get_a_plain_message(language, name):
-    with pytest.raises(tto.CallError, match="runs only on CUDA.*arguments are on cpu"):
+    with pytest.raises(tto.CallError, match=r"runs only on CUDA.*arguments are on cpu"):
         language.axpy(name)(torch.ones(4), torch.ones(4))
 
 

@@ -6,7 +6,24 @@ import configparser
 from support.processes import ROOT
 
 PACKAGE = ROOT / "torch_tvm_ops"
-LAYERS = "errors spec toolchain engine graph schedules handwritten tir relax frontends pytorch api built_in deploy __main__ __init__".split()
+LAYERS = [
+    "errors",
+    "spec",
+    "toolchain",
+    "engine",
+    "graph",
+    "schedules",
+    "handwritten",
+    "tir",
+    "relax",
+    "frontends",
+    "pytorch",
+    "api",
+    "built_in",
+    "deploy",
+    "__main__",
+    "__init__",
+]
 
 
 def test_each_layer_imports_only_from_those_before_it():
@@ -21,5 +38,7 @@ def test_each_layer_imports_only_from_those_before_it():
 def test_every_package_is_shipped():
     (settings := configparser.ConfigParser()).read(ROOT / "setup.cfg")
     found = {".".join(file.parent.relative_to(ROOT).parts) for file in PACKAGE.rglob("__init__.py")}
-    found |= {".".join(("torch_tvm_ops", *file.parent.relative_to(ROOT).parts)) for file in ROOT.glob("csrc/**/*.h")}
+    found |= {
+        ".".join(("torch_tvm_ops", *file.parent.relative_to(ROOT).parts)) for file in ROOT.glob("csrc/**/*.h")
+    }
     assert found == set(settings["options"]["packages"].split())

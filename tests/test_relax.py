@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import tvm
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import languages
 from support.graphs import assert_like_torch, define, emit
@@ -23,7 +23,9 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 def select_rows(x, mask):
     """tvm #17854: the new dimension's variable has an empty name."""
-    places = relax.BlockBuilder.current().match_cast(R.nonzero(mask), relax.TensorType([1, ir.Var("", "int64")], "int64"))
+    places = relax.BlockBuilder.current().match_cast(
+        R.nonzero(mask), relax.TensorType([1, ir.Var("", "int64")], "int64")
+    )
     rows = emit(R.take(x, R.reshape(places, [-1]), 0))
     return rows + rows
 
@@ -35,18 +37,38 @@ def unique_plus_one(x):
 
 REPORTS = {
     "power of negatives": (lambda x: R.power(x, relax.const(2.0)), lambda x: x**2, [(1, 2, 1, 1)], F32),
-    "cumsum to float64": (lambda x: R.cumsum(x, 1, "float64"), lambda x: x.cumsum(1, dtype=torch.float64), [(2, 3)], F32),
+    "cumsum to float64": (
+        lambda x: R.cumsum(x, 1, "float64"),
+        lambda x: x.cumsum(1, dtype=torch.float64),
+        [(2, 3)],
+        F32,
+    ),
     "sort and argsort": (lambda x: (R.sort(x), R.argsort(x)), lambda x: tuple(x.sort()), [(2, 3)], F32),
     "thin conv2d": (R.nn.conv2d, F.conv2d, [(1, 1, 6, 8), (1, 1, 1, 3)], F32),
-    "uneven pool": (lambda x: R.nn.adaptive_avg_pool2d(x, 5), lambda x: F.adaptive_avg_pool2d(x, 5), [(1, 2, 12, 12)], F32),
-    "bfloat16": (lambda x, w: (R.power(x, x * x), R.isnan(x), R.nn.layer_norm(x, w, w, -1)), lambda x, w: (x ** (x * x), x.isnan(), F.layer_norm(x, w.shape, w, w)), [(4, 8), (8,)], BF16),
+    "uneven pool": (
+        lambda x: R.nn.adaptive_avg_pool2d(x, 5),
+        lambda x: F.adaptive_avg_pool2d(x, 5),
+        [(1, 2, 12, 12)],
+        F32,
+    ),
+    "bfloat16": (
+        lambda x, w: (R.power(x, x * x), R.isnan(x), R.nn.layer_norm(x, w, w, -1)),
+        lambda x, w: (x ** (x * x), x.isnan(), F.layer_norm(x, w.shape, w, w)),
+        [(4, 8), (8,)],
+        BF16,
+    ),
     "float16": (lambda x: (R.round(x), R.asin(x)), lambda x: (x.round(), x.asin()), [(33,)], F16),
     "unique then add": (unique_plus_one, lambda x: 2 * x.unique(), [(9,)], F32),
     "many short scans": (lambda x: R.cumsum(x, 1), lambda x: x.cumsum(1), [(70000, 6)], F32),
     "empty": (lambda x: (R.negative(x), R.sum(x, 0)), lambda x: (-x, x.sum(0)), [(0, 4)], F32),
-    "0-d": (lambda x: (x * x, R.sum(x), R.nn.softmax(R.expand_dims(x, 0))), lambda x: (x * x, x.sum(), x[None].softmax(0)), [()], F32),
+    "0-d": (
+        lambda x: (x * x, R.sum(x), R.nn.softmax(R.expand_dims(x, 0))),
+        lambda x: (x * x, x.sum(), x[None].softmax(0)),
+        [()],
+        F32,
+    ),
     "the input itself, twice": (lambda x: (x, x), lambda x: (x, x), [(5,)], F32),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("label", REPORTS)
@@ -56,7 +78,15 @@ def test_reports(label, device, name):
     op = define(name, ours, *((shape, dtype) for shape in shapes))
     if label != "bfloat16":  # whose NaNs depend on rounding
         assert_like_torch(op(*inputs), theirs, *inputs)
-    torch.testing.assert_close(op(*inputs), theirs(*inputs), equal_nan=True, check_dtype=False, check_stride=False, atol=1e-2, rtol=1e-2)
+    torch.testing.assert_close(
+        op(*inputs),
+        theirs(*inputs),
+        equal_nan=True,
+        check_dtype=False,
+        check_stride=False,
+        atol=1e-2,
+        rtol=1e-2,
+    )
     torch.library.opcheck(op.overload, [x.abs().clamp(max=0.9) for x in inputs])
 
 
@@ -74,7 +104,9 @@ def test_selection_by_mask(device, name):
     compiled = torch.compile(lambda x, mask: op(x, mask) + 1, fullgraph=True, dynamic=True)
     for n, share in ((7, 0.5), (1000, 0.1), (5, 0)):
         x, mask = torch.randn(n, 3, device=device, requires_grad=True), torch.rand(n, device=device) < share
-        assert torch.equal(op(x, mask), 2 * x[mask]) and torch.equal(compiled(x.detach(), mask), 2 * x[mask] + 1)
+        assert torch.equal(op(x, mask), 2 * x[mask]) and torch.equal(
+            compiled(x.detach(), mask), 2 * x[mask] + 1
+        )
         assert torch.equal(torch.autograd.grad(op(x, mask).sum(), x)[0], 2.0 * mask[:, None].expand(n, 3))
     torch.library.opcheck(op.overload, (x.detach(), ~mask))
 
@@ -85,7 +117,7 @@ def test_differently_named_sizes_meet_as_in_torch(device, name):
         x, y = (torch.randn(shape, device=device) for shape in shapes)
         torch.testing.assert_close(op(x, y), (x * y).softmax(1))
     torch.library.opcheck(op.overload, (torch.randn(3, 4, device=device), torch.randn(1, 4, device=device)))
-    with pytest.raises(tto.CallError, match="requires a == .*a = 4, c = 5"):
+    with pytest.raises(tto.CallError, match=r"requires a == .*a = 4, c = 5"):
         op(torch.ones(4, 2, device=device), torch.ones(5, 2, device=device))
     product = define(name, R.matmul, (("a", "b"), F32), (("c", "d"), F32))
     assert product(torch.ones(2, 3, device=device), torch.ones(3, 1, device=device)).tolist() == [[3], [3]]
@@ -156,15 +188,26 @@ def test_an_index_out_of_bounds_is_an_error(name):
 
 def test_widening_is_fused_and_views_are_not_copied(name):
     x = torch.empty(64, 64, dtype=BF16, device="meta")
-    source = define(name, lambda x: R.nn.gelu(R.nn.softmax(x + x)), (("n", "d"), BF16)).build(x, arch="sm_90").source
+    source = (
+        define(name, lambda x: R.nn.gelu(R.nn.softmax(x + x)), (("n", "d"), BF16))
+        .build(x, arch="sm_90")
+        .source
+    )
     assert source.count("__global__") == 2  # a declaration and its definition
-    assert define(name, lambda x: R.matmul(R.permute_dims(x), x), (("n", "d"), BF16)).build(x, arch="sm_90").source == ""
+    assert (
+        define(name, lambda x: R.matmul(R.permute_dims(x), x), (("n", "d"), BF16))
+        .build(x, arch="sm_90")
+        .source
+        == ""
+    )
 
 
 def test_a_long_chain_of_shared_values_stays_small(name):
     def ours(x):
         for _ in range(60):
-            x = emit(x * relax.const(0.5) + R.nn.pad(R.strided_slice(x, [0], [1], [99]), [0, 1]) * relax.const(0.5))
+            x = emit(
+                x * relax.const(0.5) + R.nn.pad(R.strided_slice(x, [0], [1], [99]), [0, 1]) * relax.const(0.5)
+            )
         return x
 
     x = expected = torch.randn(99)
@@ -213,7 +256,8 @@ STEPS = {
 }
 
 
-def _random_graphs(device, examples):
+def _random_graphs(device, examples, number):
+    @seed(number)
     @settings(max_examples=examples)
     @given(
         st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=5),
@@ -229,24 +273,34 @@ def _random_graphs(device, examples):
             return values[-1], values[len(values) // 2]
 
         x = torch.rand(shape, dtype=torch.float64, device=device, requires_grad=True)
-        op = define("test::random_graph", lambda x: run(0, x), (("n", "d") if is_symbolic else shape, torch.float64))
+        op = define(
+            "test::random_graph", lambda x: run(0, x), (("n", "d") if is_symbolic else shape, torch.float64)
+        )
         ours, theirs = op(x), run(1, x)
         torch.testing.assert_close(ours, theirs, equal_nan=True)
-        seed = torch.rand_like(ours[0])
-        torch.testing.assert_close(*(torch.autograd.grad(y[0], x, seed) for y in (ours, theirs)), rtol=1e-6, atol=1e-6 * (1 + float(ours[0].detach().nan_to_num().abs().sum())), equal_nan=True)
+        weights = torch.rand_like(ours[0])
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y[0], x, weights) for y in (ours, theirs)),
+            rtol=1e-6,
+            atol=1e-6 * (1 + float(ours[0].detach().nan_to_num().abs().sum())),
+            equal_nan=True,
+        )
 
     check()
 
 
 def test_random_graphs_on_the_cpu():
-    _random_graphs("cpu", 60)
+    _random_graphs("cpu", 60, 0)
 
 
-def test_random_graphs_as_scheduled_for_the_gpu(gpu_code):
-    _random_graphs(gpu_code, 40 if gpu_code == "cuda" else 20)
+@pytest.mark.parametrize("number", range(1, 7))
+def test_random_graphs_as_scheduled_for_the_gpu(gpu_code, number):
+    _random_graphs(gpu_code, 7, number)
 
 
 def test_a_signature_adds_leading_dimensions(name, device):
-    op = tto.tvm_op(name, languages.rms_norm, signature="(x: float32[*n, d], w: strided[float32[d]]) -> float32[*n, d]")
+    op = tto.tvm_op(
+        name, languages.rms_norm, signature="(x: float32[*n, d], w: strided[float32[d]]) -> float32[*n, d]"
+    )
     x, w = torch.randn(2, 3, 8, device=device), torch.randn(16, device=device)[::2]
     torch.testing.assert_close(op(x, w), F.rms_norm(x, (8,), w, 1e-5))

@@ -12,7 +12,15 @@ from tvm.relax import op as R
 from torch_tvm_ops.relax.interpreter import REFUSED
 
 # Tested in test_relax.py, as they need more than a function of tensors.
-CALLS = {"call_tir", "call_tir_inplace", "call_tir_with_grad", "call_dps_packed", "hint_on_device", "to_vdevice", "null_value"}
+CALLS = {
+    "call_tir",
+    "call_tir_inplace",
+    "call_tir_with_grad",
+    "call_dps_packed",
+    "hint_on_device",
+    "to_vdevice",
+    "null_value",
+}
 ALSO_EXPORTED = {"register_gradient", *(name for name in dir(R.vision) if not name.startswith("_"))}
 
 

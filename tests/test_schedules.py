@@ -62,14 +62,23 @@ def test_slices_and_concatenation_keep_their_vectors(gpu_code, name):
     op = define(name, ours, (ROWS, BF16))
     assert "tto_from_bfloat16" not in op.build(meta(9, 128, dtype=BF16), arch="sm_90").source
     for d in (1, 6, 7, 16, 24, 128):
-        check(op, lambda x: torch.cat((-x[:, d // 2 :], x[:, : d // 2]), 1) * x, gpu_code, BF16, (9, d))
+        check(op, lambda x, d=d: torch.cat((-x[:, d // 2 :], x[:, : d // 2]), 1) * x, gpu_code, BF16, (9, d))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_softmax_rows_of_every_class(gpu_code, name, dtype):
     op, lanes = define(name, R.nn.softmax, (ROWS, dtype)), 16 // dtype.itemsize
-    widths = around(1, lanes, 16 * lanes, 32 * lanes, 1024 * lanes, 2048 * lanes, 131072) + [4095, 4097, 50257]
-    for n, d in [(3, d) for d in widths] + [(0, 8), (5000, 28 * lanes), (1100, 129 * lanes), (1100, 128 * lanes + 1), (5000, 129), (5000, 127)]:
+    widths = around(1, lanes, 16 * lanes, 32 * lanes, 1024 * lanes, 2048 * lanes, 4096, 50258, 131072)
+    for n, d in [(3, d) for d in widths] + [
+        (0, 8),
+        (5000, 28 * lanes),
+        (1100, 129 * lanes),
+        (1100, 128 * lanes + 1),
+        (5000, 129),
+        (1200, 511),
+        (1200, 513),
+        (5000, 127),
+    ]:
         check(op, lambda x: x.softmax(-1), gpu_code, dtype, (n, d))
 
 
@@ -98,7 +107,12 @@ def test_a_chain_that_the_user_spelled_out_is_one_kernel(gpu_code, name):
 
 
 def test_cross_entropy_of_long_rows_takes_one_pass(gpu_code, name):
-    op = define(name, lambda x, y: R.nn.nll_loss(R.nn.log_softmax(x), y, reduction="none"), (ROWS, F32), (("n",), torch.int64))
+    op = define(
+        name,
+        lambda x, y: R.nn.nll_loss(R.nn.log_softmax(x), y, reduction="none"),
+        (ROWS, F32),
+        (("n",), torch.int64),
+    )
     assert patterns(op, meta(4096, 50257), meta(4096, dtype=torch.int64)) == ["long_row"]
     for n, d in ((4, 8193), (4, 300000), (2200, 8196)):
         x, y = 9 * torch.randn(n, d, device=gpu_code), torch.randint(d - 5, d, (n,), device=gpu_code)
@@ -111,7 +125,8 @@ def test_long_rows_without_clusters(gpu_code, name, monkeypatch):
     assert "cluster" in op.build(meta(2, 30000), arch="sm_90").source
     assert "cluster" not in op.build(meta(2, 30000), arch="sm_80").source
     monkeypatch.setattr("torch_tvm_ops.spec.target.Target.capability", property(lambda target: 80))
-    monkeypatch.setattr(recipe.locate, "tool_versions", lambda key=recipe.locate.tool_versions(): (*key, 80))
+    versions = (*recipe.locate.tool_versions(), "no clusters")
+    monkeypatch.setattr(recipe.locate, "tool_versions", lambda: versions)
     for d in (30000, 40001):
         check(op, lambda x: x.log_softmax(1), gpu_code, F32, (2, d))
 
@@ -138,7 +153,12 @@ def test_reductions_over_middle_and_outer_axes(gpu_code, name):
 
 @pytest.mark.parametrize("dtype", [F32, BF16, torch.float64, torch.bool])
 def test_transposes(gpu_code, name, dtype):
-    op = define(name, lambda x, y: R.permute_dims(x, (0, 2, 1)) + y, (("b", "n", "d"), dtype), (("b", "d", "n"), dtype))
+    op = define(
+        name,
+        lambda x, y: R.permute_dims(x, (0, 2, 1)) + y,
+        (("b", "n", "d"), dtype),
+        (("b", "d", "n"), dtype),
+    )
     assert patterns(op, meta(2, 64, 99, dtype=dtype), meta(2, 99, 64, dtype=dtype)) == ["transpose"]
     for n, d in [*zip(around(16, 64), reversed(around(16, 64)), strict=True), (128, 72), (200, 3), (65, 128)]:
         check(op, lambda x, y: x.transpose(1, 2) + y, gpu_code, dtype, (2, n, d), (2, d, n))
@@ -150,7 +170,15 @@ def test_scans_along_rows(gpu_code, name, dtype):
     assert patterns(op, meta(2, 10**7, dtype=dtype)) == ["scan"]
     widths = around(1, lanes, 32 * lanes, 128 * lanes, 1024 * lanes, 2048 * lanes)
     for shape in [(3, d) for d in widths] + [(2000, 6), (1, 1024 * lanes * 258 + 3), (530, 2049 * lanes)]:
-        check(op, lambda x: (x + x).cumsum(1, dtype=torch.float64 if x.is_floating_point() else None).to(x.dtype) + x, gpu_code, dtype, shape)
+        check(
+            op,
+            lambda x: (
+                (x + x).cumsum(1, dtype=torch.float64 if x.is_floating_point() else None).to(x.dtype) + x
+            ),
+            gpu_code,
+            dtype,
+            shape,
+        )
 
 
 def test_scans_down_columns(gpu_code, name):
@@ -161,7 +189,9 @@ def test_scans_down_columns(gpu_code, name):
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_a_norms_backward_reads_its_inputs_once(gpu_code, name, dtype):
-    op = define(name, lambda x, w, b: R.nn.layer_norm(x, w, b, -1), (ROWS, dtype), (("d",), dtype), (("d",), dtype))
+    op = define(
+        name, lambda x, w, b: R.nn.layer_norm(x, w, b, -1), (ROWS, dtype), (("d",), dtype), (("d",), dtype)
+    )
 
     def gradients(function, x, w, b, g):
         leaves = [t.detach().requires_grad_() for t in (x, w, b)]
@@ -169,7 +199,11 @@ def test_a_norms_backward_reads_its_inputs_once(gpu_code, name, dtype):
 
     for n, d in ((3, 8), (700, 4096), (50, 333)):
         inputs = [torch.randn(shape, device=gpu_code).to(dtype) for shape in ((n, d), d, d, (n, d))]
-        assert_like_torch(gradients(op, *inputs), lambda *a: gradients(lambda x, w, b: F.layer_norm(x, w.shape, w, b), *a), *inputs)
+        assert_like_torch(
+            gradients(op, *inputs),
+            lambda *a: gradients(lambda x, w, b: F.layer_norm(x, w.shape, w, b), *a),
+            *inputs,
+        )
     backward, big = op.gradient.derived(("x0", "x1", "x2")), meta(9999, 4096, dtype=dtype)
     assert patterns(backward, big, *[meta(4096, dtype=dtype)] * 2, big)[0] == "row_and_column"
 
@@ -177,24 +211,43 @@ def test_a_norms_backward_reads_its_inputs_once(gpu_code, name, dtype):
 def test_gathers_scatters_and_pools(gpu_code, name):
     def ours(x, i):
         image = R.reshape(x, (1, 1, *x.ty.shape))
-        return R.take(x, i, 0), R.scatter_nd(x, R.expand_dims(i, 1), R.take(x, i, 0), "add"), R.nn.max_pool2d(image, 3, 2, 1)
+        return (
+            R.take(x, i, 0),
+            R.scatter_nd(x, R.expand_dims(i, 1), R.take(x, i, 0), "add"),
+            R.nn.max_pool2d(image, 3, 2, 1),
+        )
 
     op = define(name, ours, (ROWS, F32), (("m",), torch.int64))
     for d in (7, 64):
         x, i = torch.randn(9, d, device=gpu_code), torch.randint(0, 9, (40,), device=gpu_code)
-        assert_like_torch(op(x, i), lambda x, i: (x[i], x.index_add(0, i, x[i]), F.max_pool2d(x[None, None], 3, 2, 1)), x, i)
+        assert_like_torch(
+            op(x, i), lambda x, i: (x[i], x.index_add(0, i, x[i]), F.max_pool2d(x[None, None], 3, 2, 1)), x, i
+        )
+
+
+def test_when_a_rule_fails_the_next_is_tried(gpu_code, name, monkeypatch):
+    monkeypatch.setattr("torch_tvm_ops.schedules.row_reduction.schedule", lambda *_: 1 / 0)
+    op = define(name, lambda x: R.nn.softmax(R.cos(x)), (ROWS, F32))
+    with pytest.warns(UserWarning, match=r"got slower kernels.*division by zero"):
+        check(op, lambda x: x.cos().softmax(1), gpu_code, F32, (5, 100))
 
 
 def test_the_general_variant_serves_any_shape(gpu_code, name, monkeypatch):
     monkeypatch.setattr(recipe, "MAX_SPECIALIZED_BUILDS", 0)
-    op = define(name, lambda x: (R.nn.softmax(x), R.sum(x, 0), R.cumsum(x, 1), R.permute_dims(x) + relax.const(1.0)), (ROWS, F32))
+    op = define(
+        name,
+        lambda x: (R.nn.softmax(x), R.sum(x, 0), R.cumsum(x, 1), R.permute_dims(x) + relax.const(1.0)),
+        (ROWS, F32),
+    )
     before = recipe.builds_made.total()
     for shape in ((1, 1), (300, 5), (2, 9001), (0, 3), (64, 64)):
         check(op, lambda x: (x.softmax(1), x.sum(0), x.cumsum(1), x.T + 1), gpu_code, F32, shape)
     assert recipe.builds_made.total() - before <= 1
 
 
-@pytest.mark.parametrize("body", [R.nn.softmax, lambda x: R.sum(x, 0), lambda x: R.cumsum(x, 1)], ids=["rows", "columns", "scan"])
+@pytest.mark.parametrize(
+    "body", [R.nn.softmax, lambda x: R.sum(x, 0), lambda x: R.cumsum(x, 1)], ids=["rows", "columns", "scan"]
+)
 def test_a_thousand_shapes_need_few_builds(name, body):
     op, generator = define(name, body, (ROWS, torch.float16)), random.Random(0)
     shapes = [[int(2 ** generator.uniform(0, 18)) for _ in ROWS] for _ in range(1000)]
@@ -204,7 +257,11 @@ def test_a_thousand_shapes_need_few_builds(name, body):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_every_rule_builds_for(arch, name):
-    op = define(name, lambda x: (R.nn.softmax(x), R.sum(x), R.sum(x, 0), R.cumsum(x, 1), R.permute_dims(x)), (ROWS, BF16))
+    op = define(
+        name,
+        lambda x: (R.nn.softmax(x), R.sum(x), R.sum(x, 0), R.cumsum(x, 1), R.permute_dims(x)),
+        (ROWS, BF16),
+    )
     for shape in ((64, 1024), (64, 65537)):
         assert arch.encode() in op.build(meta(*shape, dtype=BF16), arch=arch).path.read_bytes()
 
@@ -221,7 +278,13 @@ def test_sums_and_scans_have_the_same_bits_on_every_run(name):
 def test_past_two_to_the_31_elements(name):
     x = torch.randn(4194305, 512, dtype=torch.float16, device="cuda")
     last, spec = x[-3:], (ROWS, torch.float16)
-    for number, (ours, theirs) in enumerate(((R.nn.softmax, lambda x: x.softmax(1)), (R.negative, torch.neg), (lambda x: R.cumsum(x, 1), lambda x: x.float().cumsum(1).to(x.dtype)))):
+    for number, (ours, theirs) in enumerate(
+        (
+            (R.nn.softmax, lambda x: x.softmax(1)),
+            (R.negative, torch.neg),
+            (lambda x: R.cumsum(x, 1), lambda x: x.float().cumsum(1).to(x.dtype)),
+        )
+    ):
         assert_like_torch(define(f"{name}_{number}", ours, spec)(x)[-3:], theirs, last)
     assert torch.equal(define(f"{name}_t", R.permute_dims, spec)(x)[:, -3:], last.T)
     x[-1] = 100

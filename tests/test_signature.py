@@ -53,9 +53,10 @@ def test_a_bad_signature_says_why(text, message):
 
 
 @pytest.mark.parametrize(
-    "dims", ["(" * 5000 + "n" + ")" * 5000, "-" * 9000 + "n", "n+" * 5000 + "n", "n, " * 99, "9" * 9000, "n" * 10**6],
+    "dims",
+    ["(" * 5000 + "n" + ")" * 5000, "-" * 9000 + "n", "n+" * 5000 + "n", "n, " * 99, "9" * 9000, "n" * 10**6],
     ids=["brackets", "signs", "sum", "rank", "number", "length"],
-)  # fmt: skip
+)
 def test_limits_refuse_before_any_long_work(dims):
     start = time.process_time()
     with pytest.raises(tto.DefinitionError):
@@ -63,17 +64,39 @@ def test_limits_refuse_before_any_long_work(dims):
     assert time.process_time() - start < 5
 
 
-@pytest.mark.parametrize("bad", ["", "a::b::c", "a b", "x;rm", "aten::add", "class", "../x", "é", None, "name"])
+@pytest.mark.parametrize(
+    "bad", ["", "a::b::c", "a b", "x;rm", "aten::add", "class", "../x", "é", None, "name"]
+)
 def test_bad_names(bad):
     with pytest.raises(tto.DefinitionError):
         tto.tvm_op(bad, languages.square)
 
 
-PIECES = [*"()[],:*|=-+%'\n\0 ", "->", "//", "None", "T", "n", "x", "int", "strided", "zeros", "1", "0", "1e999", "min", "stride", "dynamic"]
+PIECES = [
+    *"()[],:*|=-+%'\n\0 ",
+    "->",
+    "//",
+    "None",
+    "T",
+    "n",
+    "x",
+    "int",
+    "strided",
+    "zeros",
+    "1",
+    "0",
+    "1e999",
+    "min",
+    "stride",
+    "dynamic",
+]
 
 
 @settings(max_examples=1500)
-@given(st.sampled_from(GOOD), st.lists(st.tuples(st.integers(0, 100), st.integers(0, 4), st.sampled_from(PIECES)), max_size=3))
+@given(
+    st.sampled_from(GOOD),
+    st.lists(st.tuples(st.integers(0, 100), st.integers(0, 4), st.sampled_from(PIECES)), max_size=3),
+)
 def test_a_mangled_signature_is_refused_or_read_faithfully(text, edits):
     for position, length, piece in edits:
         text = text[:position] + piece + text[position + length :]
@@ -85,7 +108,10 @@ def test_a_mangled_signature_is_refused_or_read_faithfully(text, edits):
 operators = st.sampled_from(["+", "-", "*", "//", "%", "ceildiv", "min", "max", "<", "==", ">=", "and", "or"])
 expressions = st.recursive(
     st.sampled_from(["a", "b", 1, -3, 2**40]),
-    lambda inner: st.builds(expr.apply, operators, inner, inner) | st.builds(expr.apply, st.sampled_from(["next_pow2", "not"]), inner),
+    lambda inner: (
+        st.builds(expr.apply, operators, inner, inner)
+        | st.builds(expr.apply, st.sampled_from(["next_pow2", "not"]), inner)
+    ),
     max_leaves=6,
 )
 
@@ -99,7 +125,9 @@ def test_text_and_python_agree_on_every_expression(value, a, b):
 
 
 def test_cpp_and_python_agree_on_every_operator(name):
-    text = '@R.function\ndef f(x: R.Tensor((1,), "float32"), a: T.int64, b: T.int64, c: T.int64):\n    return x'
+    text = (
+        '@R.function\ndef f(x: R.Tensor((1,), "float32"), a: T.int64, b: T.int64, c: T.int64):\n    return x'
+    )
     formula = "(b == 0 or a < b) + 2 * (b != 0 and a // b + 3 * (a % b) - 5 * ceildiv(a, b) > 0) + min(a, b) * max(a, 2) + next_pow2(a) + (not a >= b)"
     op, parsed = tto.tvm_op(name, text, requires=f"c == {formula}"), expr.parse(formula)
     for a in range(-7, 8):

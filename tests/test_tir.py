@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 import torch_tvm_ops as tto
 from torch_tvm_ops.spec.dtypes import DTYPES
 
-OLD_DIALECT = '''
+OLD_DIALECT = """
 from tvm.script import tir as T
 import numpy as np
 
@@ -35,31 +35,59 @@ def row_sums(a: T.handle, b: T.handle):
                 B[vi] = T.float32(0)
             total: T.float32 = B[vi] + doubled[vi, vj]
             B[vi] = total
-'''
+"""
 
 
 def script(parameters, body):
     """`x[n, d]` is a float32 buffer, and `x[n]int64` one of another dtype."""
 
     def buffer(match):
-        sizes = "".join(f'"{size.strip()}", ' if not size.strip().isdigit() else f"{size}, " for size in match[2].split(",") if size)
+        sizes = "".join(
+            f'"{size.strip()}", ' if not size.strip().isdigit() else f"{size}, "
+            for size in match[2].split(",")
+            if size
+        )
         return f'{match[1]}: T.Buffer(({sizes}), "{match[3] or "float32"}")'
 
     declared = "".join(f"    {v} = T.int32()\n" for v in sorted(set(re.findall(r"\b[ndm]\b", parameters))))
     lines = "".join(f"    {line}\n" for line in body.strip("\n").split("\n"))
-    return "@T.prim_func\ndef f(" + re.sub(r"(\w+)\[(.*?)\](\w*)", buffer, parameters) + f"):\n{declared}{lines}"
+    return (
+        "@T.prim_func\ndef f(" + re.sub(r"(\w+)\[(.*?)\](\w*)", buffer, parameters) + f"):\n{declared}{lines}"
+    )
 
 
 def patterns(op, *inputs):
-    return re.findall(r"\b(?:tto_)?([a-z_]+?)\d*_?(?:\d+|kernel)\(.*\{", op.build(*inputs, arch="sm_90").source)
+    return re.findall(
+        r"\b(?:tto_)?([a-z_]+?)\d*_?(?:\d+|kernel)\(.*\{", op.build(*inputs, arch="sm_90").source
+    )
 
 
 # (parameters, body, what torch computes, the kernels that it should take)
 KERNELS = {
-    "elementwise": ("x[n, d], y[n, d]", "for i, j in T.grid(n, d):\n    y[i, j] = T.exp(x[i, j]) + 1", lambda x: x.exp() + 1, ["elementwise"]),
-    "transpose": ("y[d, n], x[n, d]", "for i, j in T.grid(n, d):\n    y[j, i] = x[i, j]", lambda x: x.T, ["transpose"]),
-    "flat index": ("x[n, d], y[n * d]", "for i, j in T.grid(n, d):\n    k = i * d + j\n    y[k] = x[i, j]", torch.flatten, ["elementwise"]),
-    "one loop over two axes": ("x[n, d], y[n, d]", "for k in range(n * d):\n    y[k // d, k % d] = -x[k // d, k % d]", torch.neg, ["elementwise"]),
+    "elementwise": (
+        "x[n, d], y[n, d]",
+        "for i, j in T.grid(n, d):\n    y[i, j] = T.exp(x[i, j]) + 1",
+        lambda x: x.exp() + 1,
+        ["elementwise"],
+    ),
+    "transpose": (
+        "y[d, n], x[n, d]",
+        "for i, j in T.grid(n, d):\n    y[j, i] = x[i, j]",
+        lambda x: x.T,
+        ["transpose"],
+    ),
+    "flat index": (
+        "x[n, d], y[n * d]",
+        "for i, j in T.grid(n, d):\n    k = i * d + j\n    y[k] = x[i, j]",
+        torch.flatten,
+        ["elementwise"],
+    ),
+    "one loop over two axes": (
+        "x[n, d], y[n, d]",
+        "for k in range(n * d):\n    y[k // d, k % d] = -x[k // d, k % d]",
+        torch.neg,
+        ["elementwise"],
+    ),
     "softmax in cells": (
         "x[n, d], y[n, d]",
         """
@@ -76,22 +104,67 @@ for i in range(n):
         lambda x: x.softmax(1),
         ["row"],
     ),
-    "column sum": ("x[n, d], y[d]", "for i, j in T.grid(n, d):\n    if i == 0:\n        y[j] = T.float32(0)\n    y[j] += x[i, j]", lambda x: x.sum(0), ["column", "column"]),
-    "whole sum": ("x[n, d], y[]", "y[()] = T.float32(0)\nfor i, j in T.grid(n, d):\n    y[()] += x[i, j]", torch.sum, ["long_row", "long_row"]),
-    "running total": ("x[n, d], y[n, d]", "for i in range(n):\n    s = T.float32(0)\n    for j in range(d):\n        s += x[i, j]\n        y[i, j] = s", lambda x: x.cumsum(1), ["scan"]),
-    "recurrence": ("x[n, d], y[n, d]", "for i in range(n):\n    y[i, 0] = x[i, 0]\n    for j in range(1, d):\n        y[i, j] = y[i, j - 1] + x[i, j]", lambda x: x.cumsum(1), ["scan"]),
-    "guarded recurrence": ("x[n, d], y[n, d]", "for i, j in T.grid(n, d):\n    y[i, j] = T.if_then_else(j == 0, x[i, j], y[i, j - 1] + x[i, j])", lambda x: x.cumsum(1), ["scan"]),
-    "stencil": ("x[n, d], y[n, d]", "for i, j in T.grid(n, d):\n    if j > 0:\n        y[i, j] = x[i, j] - x[i, j - 1]\n    else:\n        y[i, j] = T.float32(0)", lambda x: torch.nn.functional.pad(x.diff(), (1, 0)), ["elementwise"]),
-    "product": ("x[n, d], y[d, d]", "for i, j in T.grid(d, d):\n    y[i, j] = T.float32(0)\n    for k in range(n):\n        y[i, j] += x[k, i] * x[k, j]", lambda x: x.T @ x, None),
+    "column sum": (
+        "x[n, d], y[d]",
+        "for i, j in T.grid(n, d):\n    if i == 0:\n        y[j] = T.float32(0)\n    y[j] += x[i, j]",
+        lambda x: x.sum(0),
+        ["column", "column"],
+    ),
+    "whole sum": (
+        "x[n, d], y[]",
+        "y[()] = T.float32(0)\nfor i, j in T.grid(n, d):\n    y[()] += x[i, j]",
+        torch.sum,
+        ["long_row", "long_row"],
+    ),
+    "running total": (
+        "x[n, d], y[n, d]",
+        "for i in range(n):\n    s = T.float32(0)\n    for j in range(d):\n        s += x[i, j]\n        y[i, j] = s",
+        lambda x: x.cumsum(1),
+        ["scan"],
+    ),
+    "recurrence": (
+        "x[n, d], y[n, d]",
+        "for i in range(n):\n    y[i, 0] = x[i, 0]\n    for j in range(1, d):\n        y[i, j] = y[i, j - 1] + x[i, j]",
+        lambda x: x.cumsum(1),
+        ["scan"],
+    ),
+    "guarded recurrence": (
+        "x[n, d], y[n, d]",
+        "for i, j in T.grid(n, d):\n    y[i, j] = T.if_then_else(j == 0, x[i, j], y[i, j - 1] + x[i, j])",
+        lambda x: x.cumsum(1),
+        ["scan"],
+    ),
+    "stencil": (
+        "x[n, d], y[n, d]",
+        "for i, j in T.grid(n, d):\n    if j > 0:\n        y[i, j] = x[i, j] - x[i, j - 1]\n    else:\n        y[i, j] = T.float32(0)",
+        lambda x: torch.nn.functional.pad(x.diff(), (1, 0)),
+        ["elementwise"],
+    ),
+    "product": (
+        "x[n, d], y[d, d]",
+        "for i, j in T.grid(d, d):\n    y[i, j] = T.float32(0)\n    for k in range(n):\n        y[i, j] += x[k, i] * x[k, j]",
+        lambda x: x.T @ x,
+        None,
+    ),
     "argmax": (
         "x[n, d], y[n]int32",
         "for i in range(n):\n    best = 0\n    for j in range(d):\n        if x[i, j] > x[i, best]:\n            best = j\n    y[i] = best",
         lambda x: x.argmax(1).int(),
         ["function"],
     ),
-    "decay": ("x[n, d], y[n, d]", "for j in range(d):\n    y[0, j] = x[0, j]\nfor i, j in T.grid(n - 1, d):\n    y[i + 1, j] = y[i, j] * T.float32(0) + x[i + 1, j]", torch.clone, None),
-    "triangle": ("x[n, d], y[n, d]", "for i, j in T.grid(n, d):\n    y[i, j] = T.float32(0)\n    for k in range(j + 1):\n        y[i, j] += x[i, k]", lambda x: x.cumsum(1), ["function"]),
-}  # fmt: skip
+    "decay": (
+        "x[n, d], y[n, d]",
+        "for j in range(d):\n    y[0, j] = x[0, j]\nfor i, j in T.grid(n - 1, d):\n    y[i + 1, j] = y[i, j] * T.float32(0) + x[i + 1, j]",
+        torch.clone,
+        None,
+    ),
+    "triangle": (
+        "x[n, d], y[n, d]",
+        "for i, j in T.grid(n, d):\n    y[i, j] = T.float32(0)\n    for k in range(j + 1):\n        y[i, j] += x[i, k]",
+        lambda x: x.cumsum(1),
+        ["function"],
+    ),
+}
 LIFTED = [label for label, kernel in KERNELS.items() if kernel[3] != ["function"] and label != "decay"]
 
 
@@ -126,7 +199,15 @@ def test_a_loop_that_cannot_be_parallel_is_refused_with_the_reason(name):
 
 def test_the_host_never_touches_gpu_memory(name, device):
     body = 'y[0] = T.float32(7)\nfor i in T.thread_binding(1, 64, "threadIdx.x"):\n    y[i] = x[i]'
-    op, x = tto.tvm_op(name, script("x[64], y[64]", body).replace("prim_func", "prim_func(s_tir=True)").replace("1, 64, ", "1, 64, thread=")), torch.ones(64, device=device)
+    op, x = (
+        tto.tvm_op(
+            name,
+            script("x[64], y[64]", body)
+            .replace("prim_func", "prim_func(s_tir=True)")
+            .replace("1, 64, ", "1, 64, thread="),
+        ),
+        torch.ones(64, device=device),
+    )
     assert op.build(x, arch="sm_90").source.count("__global__") == 4  # Two kernels, each declared first.
     assert device == "cpu" or op(x).tolist() == [7] + [1] * 63
 
@@ -144,7 +225,10 @@ def test_inferred_signature_with_scalars_outputs_and_strides(name, device):
         for i in range(n + 1):
             second[i] = count
 
-    assert str(op.signature) == "(x: strided[float32[n, 2]], scale: float, count: int, flag: bool) -> (float32[n], int32[n + 1])"
+    assert (
+        str(op.signature)
+        == "(x: strided[float32[n, 2]], scale: float, count: int, flag: bool) -> (float32[n], int32[n + 1])"
+    )
     x = torch.randn(5, 9, device=device)[:, 3:5]
     first, second = op(x, 2, -3, False)
     assert torch.equal(first, 2 * x[:, 1]) and second.tolist() == [-3] * 6
@@ -158,7 +242,7 @@ def test_inferred_signature_with_scalars_outputs_and_strides(name, device):
 def test_buffers_that_cannot_be_fresh_outputs(name, device):
     histogram = script("x[n]int64, bins[8]int32", "for i in range(n):\n    bins[x[i]] += 1")
     scatter = script("x[n]int64, bins[8]int32", "for i in range(n):\n    bins[x[i]] = i")
-    with pytest.raises(tto.DefinitionError, match="'bins' is read before it is written.*mutates_args"):
+    with pytest.raises(tto.DefinitionError, match=r"'bins' is read before it is written.*mutates_args"):
         tto.tvm_op(name, histogram)
     with pytest.raises(tto.DefinitionError, match="'bins' is written at indices that come from data"):
         tto.tvm_op(name, scatter)
@@ -175,8 +259,14 @@ def test_buffers_that_cannot_be_fresh_outputs(name, device):
     ("body", "reference"),
     [
         ("for i in range(n):\n    t: T.let = x[i]\n    x[i] = y[i]\n    y[i] = t", lambda x, y: (y, x)),
-        ("for i in range(n):\n    y[i] = x[n - 1 - i]\nfor i in range(n):\n    x[i] = T.float32(0)", lambda x, y: (0 * x, x.flip(0))),
-        ("for i in range(n // 2):\n    x[2 * i] = y[i]\nfor i in range(n):\n    y[i] += 1", lambda x, y: (x.slice_scatter(y[:500], step=2), y + 1)),
+        (
+            "for i in range(n):\n    y[i] = x[n - 1 - i]\nfor i in range(n):\n    x[i] = T.float32(0)",
+            lambda x, y: (0 * x, x.flip(0)),
+        ),
+        (
+            "for i in range(n // 2):\n    x[2 * i] = y[i]\nfor i in range(n):\n    y[i] += 1",
+            lambda x, y: (x.slice_scatter(y[:500], step=2), y + 1),
+        ),
     ],
     ids=["swap", "read then clear", "every second"],
 )
@@ -261,20 +351,43 @@ def test_specialised_values_are_in_scope_and_get_a_build_each(name, device):
         for i, j in T.grid(x.shape[0], d):
             y[i, j] = x[i, j] + T.float32(eps * d)
     """
-    op = tto.tvm_op(name, text, signature="(x: float32[*n, d], eps: float = 0.5) -> float32[*n, d]", specialize=("eps", "d"))
-    calls = [(torch.zeros(n, d, device=device), eps) for n, d, eps in ((1, 2, 0.5), (9, 2, 0.5), (1, 3, 0.5), (1, 2, 2.0))]
+    op = tto.tvm_op(
+        name,
+        text,
+        signature="(x: float32[*n, d], eps: float = 0.5) -> float32[*n, d]",
+        specialize=("eps", "d"),
+    )
+    calls = [
+        (torch.zeros(n, d, device=device), eps)
+        for n, d, eps in ((1, 2, 0.5), (9, 2, 0.5), (1, 3, 0.5), (1, 2, 2.0))
+    ]
     assert [op(*call)[0, 0].item() for call in calls] == [1, 1, 1.5, 4]
     assert len({op.build(*call).path for call in calls}) == 3
 
 
-@pytest.mark.parametrize("dtype", [d.torch for d in DTYPES.values() if not d.name.startswith(("complex", "float4"))], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [d.torch for d in DTYPES.values() if not d.name.startswith(("complex", "float4"))], ids=str
+)
 def test_vector_add_in_every_dtype(dtype, device):
-    x, y = (torch.randint(0, 2 if dtype == torch.bool else 256, (4099 * dtype.itemsize,), dtype=torch.uint8).view(dtype) for _ in range(2))
-    wide = torch.float64 if dtype == torch.float64 else torch.float32 if dtype.is_floating_point else torch.int64
+    x, y = (
+        torch.randint(0, 2 if dtype == torch.bool else 256, (4099 * dtype.itemsize,), dtype=torch.uint8).view(
+            dtype
+        )
+        for _ in range(2)
+    )
+    wide = (
+        torch.float64 if dtype == torch.float64 else torch.float32 if dtype.is_floating_point else torch.int64
+    )
     exact = x.to(wide) + y.to(wide)
-    fits = exact.abs() <= torch.finfo(dtype).max if dtype == torch.float8_e4m3fn else torch.ones(4099, dtype=torch.bool)  # torch releases differ past it
+    fits = (
+        exact.abs() <= torch.finfo(dtype).max
+        if dtype == torch.float8_e4m3fn
+        else torch.ones(4099, dtype=torch.bool)
+    )  # torch releases differ past it
     result = torch.ops.tvm.vector_add(x.to(device), y.to(device)).cpu()
-    torch.testing.assert_close(result.to(wide)[fits], exact.to(dtype).to(wide)[fits], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        result.to(wide)[fits], exact.to(dtype).to(wide)[fits], rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_vector_add_moves_16_bytes_at_a_time():
@@ -329,3 +442,20 @@ def test_native_tirx(name, device):
     x = torch.randn(4, 128, device=device)
     assert "threadIdx.x" in op.build(x, arch="sm_90").source
     assert device == "cpu" or torch.equal(op(x), 2 * x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8, torch.bool], ids=str)
+def test_reductions_in_narrow_dtypes(dtype, device, name):
+    text = script(
+        "x[n, d]F, y[n]F",
+        "for i in range(n):\n    y[i] = x[i, 0]\n    for j in range(d):\n        y[i] = T.max(y[i], x[i, j])",
+    )
+    op = tto.tvm_op(name, text.replace('"F"', "F"), signature="(x: F[*n, d]) -> F[*n]")
+    x = torch.randn(9, 40, device=device).mul(9).to(dtype)
+    assert torch.equal(op(x), x.amax(1))
+
+
+def test_huge_constants_and_arguments_are_not_cut_to_32_bits(gpu_code, name):
+    body = "for i in range(n):\n    y[i] = T.Select(T.Cast('int64', i) < T.int64(2**32), x[i], T.float32(0)) + T.Cast('float32', k > 0)"
+    op, x = tto.tvm_op(name, script("x[n], k: T.int64, y[n]", body)), torch.ones(5, device=gpu_code)
+    assert [op(x, k)[-1].item() for k in (2**32, 1 - 2**32, 1)] == [2, 1, 2]

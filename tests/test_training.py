@@ -36,7 +36,10 @@ def rms_norm(x, w):
 
 
 def with_backward(op, factor=2):
-    op.register_autograd(lambda ctx, grad: factor * ctx.saved_tensors[0] * grad, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    op.register_autograd(
+        lambda ctx, grad: factor * ctx.saved_tensors[0] * grad,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
     return op
 
 
@@ -70,7 +73,9 @@ def test_mutation_and_gradients(device, name):
 def test_a_registered_gradient(device, name):
     op, (x,) = with_backward(tto.tvm_op(name, languages.square)), leaves(device, 5)
     torch.library.opcheck(op.overload, (x,))
-    torch.testing.assert_close(torch.func.grad(lambda x: torch.func.grad(lambda x: op(x).sum())(x).sum())(x), torch.full_like(x, 2))
+    torch.testing.assert_close(
+        torch.func.grad(lambda x: torch.func.grad(lambda x: op(x).sum())(x).sum())(x), torch.full_like(x, 2)
+    )
     for forward_mode in (lambda: torch.func.jvp(op, (x,), (x,)), lambda: torch.func.jacfwd(op)(x)):
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             forward_mode()
@@ -80,7 +85,10 @@ def test_a_registered_gradient(device, name):
 @pytest.mark.parametrize("language", languages.HANDWRITTEN, ids=lambda language: language.__name__)
 def test_rules_for_handwritten_kernels(language, name):
     op, (x, y) = language.axpy(name), leaves("cuda", (4, 8), (4, 8))
-    op.register_autograd(lambda ctx, grad: (ctx.a * grad, grad, None), setup_context=lambda ctx, inputs, output: setattr(ctx, "a", inputs[2]))
+    op.register_autograd(
+        lambda ctx, grad: (ctx.a * grad, grad, None),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "a", inputs[2]),
+    )
     op.register_vmap(lambda info, dims, x, y, a: (op(x, y, a), 0))
     op.register_autocast("cuda", torch.float16)
     torch.library.opcheck(op.overload, (x, y, 3.0))
@@ -121,7 +129,11 @@ def test_double_backward_and_torch_func(device, name):
 
 
 def test_products_with_zeros_and_tied_maxima_follow_torch(name):
-    op = define(name, lambda x: R.prod(x, 1) + R.sum(R.cumprod(x, 1), 1) + R.max(x, 1) + R.sum(R.nn.relu(x), 1), (("n", "d"), F64))
+    op = define(
+        name,
+        lambda x: R.prod(x, 1) + R.sum(R.cumprod(x, 1), 1) + R.max(x, 1) + R.sum(R.nn.relu(x), 1),
+        (("n", "d"), F64),
+    )
     x = torch.tensor([[2, 0, 3, 3], [0, 1, 0, 2], [1, 2, 2, 0.5]], dtype=F64, requires_grad=True)
     theirs = x.prod(1) + x.cumprod(1).sum(1) + x.amax(1) + x.relu().sum(1)
     torch.testing.assert_close(torch.autograd.grad(op(x).sum(), x), torch.autograd.grad(theirs.sum(), x))
@@ -133,19 +145,29 @@ def test_an_operator_with_no_rule_raises_at_backward_by_name(name):
     def f(x: R.Tensor((4,), "float32")):
         return R.call_dps_packed("square", (x,), R.Tensor((4,), "float32")) + x
     """
-    op, (x,) = tto.tvm_op(name, text, externs={"square": tto.tvm_op(f"{name}_inner", languages.square)}), leaves("cpu", 4)
+    op, (x,) = (
+        tto.tvm_op(name, text, externs={"square": tto.tvm_op(f"{name}_inner", languages.square)}),
+        leaves("cpu", 4),
+    )
     with pytest.raises(RuntimeError, match=r"no rule for R\.call_dps_packed\(square\)"):
         op(x).sum().backward()
 
 
-@pytest.mark.parametrize(("in_dims", "launches"), [((0, None), 1), ((2, None), 1), ((0, 0), 5), ((None, 1), 5)])
+@pytest.mark.parametrize(
+    ("in_dims", "launches"), [((0, None), 1), ((2, None), 1), ((0, 0), 5), ((None, 1), 5)]
+)
 def test_vmap_is_one_call_where_slices_are_proved_independent(in_dims, launches, device, name):
     op = tto.tvm_op(name, languages.rms_norm)
-    shapes = [[*shape[:dim], 5, *shape[dim:]] if dim is not None else shape for shape, dim in zip(((3, 8), (8,)), in_dims, strict=True)]
+    shapes = [
+        [*shape[:dim], 5, *shape[dim:]] if dim is not None else shape
+        for shape, dim in zip(((3, 8), (8,)), in_dims, strict=True)
+    ]
     inputs = [torch.randn(shape, device=device) for shape in shapes]
     with Calls() as calls:
         result = torch.vmap(op, in_dims)(*inputs)
-    torch.testing.assert_close(result, torch.vmap(lambda x, w: x * (x.square().mean(1, True) + 1e-5).rsqrt() * w, in_dims)(*inputs))
+    torch.testing.assert_close(
+        result, torch.vmap(lambda x, w: x * (x.square().mean(1, True) + 1e-5).rsqrt() * w, in_dims)(*inputs)
+    )
     assert len(calls.seen) == launches
 
 
@@ -163,7 +185,10 @@ def test_vmap_is_one_call_where_slices_are_proved_independent(in_dims, launches,
 )
 def test_vmap_does_not_fold_a_dimension_that_is_not_a_batch(ours, theirs, name):
     x = torch.randn(2, 3, 4)
-    torch.testing.assert_close(torch.vmap(define(name, ours, (("n", 4), torch.float32)))(x), torch.stack([theirs(each) for each in x]))
+    torch.testing.assert_close(
+        torch.vmap(define(name, ours, (("n", 4), torch.float32)))(x),
+        torch.stack([theirs(each) for each in x]),
+    )
 
 
 def test_vmap_with_leading_dimensions_and_mutation(name):
@@ -197,7 +222,10 @@ def test_a_changed_backward_is_never_stale(name, tmp_path):
     torch.compile(lambda x: derived(x[None], x).sum())(x).backward()
     print(round(x.grad[0].item()))
     """
-    outputs = [processes.run(code.format(factor=factor), tmp_path, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor") for factor in (2, 3, 3)]
+    outputs = [
+        processes.run(code.format(factor=factor), tmp_path, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
+        for factor in (2, 3, 3)
+    ]
     assert outputs == ["2.0\n5.0\n1", "3.0\n5.0\n1", "3.0\n5.0\n1"]
 
 

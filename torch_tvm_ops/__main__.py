@@ -16,7 +16,9 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("prebuild", help="build the C++ runtime into the cache, as for an image")
     caching = commands.add_parser("cache", help="show, prune or clear the cache of builds")
     caching.add_argument("action", nargs="?", default="show", choices=("show", "prune", "clear"))
-    caching.add_argument("--max-size", type=cache.parse_size, help="what to prune to, such as 500M (default: the limit)")
+    caching.add_argument(
+        "--max-size", type=cache.parse_size, help="what to prune to, such as 500M (default: the limit)"
+    )
     return parser
 
 
@@ -25,7 +27,10 @@ def _cache(action: str, max_size: int | None) -> None:
         limit = 0 if action == "clear" else cache.limit() if max_size is None else max_size
         print(f"freed {cache.prune(limit) / 2**20:.1f} MiB")
     sizes = [size for _, size, _ in cache.usage()]
-    print(f"{cache.root()}: {len(sizes)} entries, {sum(sizes) / 2**20:.1f} MiB of {cache.limit() / 2**20:.0f} MiB")
+    print(
+        f"{cache.root()}: {len(sizes)} entries, "
+        f"{sum(sizes) / 2**20:.1f} MiB of {cache.limit() / 2**20:.0f} MiB"
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

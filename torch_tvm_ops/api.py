@@ -58,7 +58,9 @@ def tvm_op(
     """
 
     def frontend(source: Any) -> tuple[Signature, Recipe]:
-        if not isinstance(externs or {}, Mapping) or not all(isinstance(op, Op) for op in (externs or {}).values()):
+        if not isinstance(externs or {}, Mapping) or not all(
+            isinstance(op, Op) for op in (externs or {}).values()
+        ):
             raise DefinitionError('externs must map names to Ops, as in {"add": my_op}')
         options = Options(mutates_args, requires, specialize)
         recipe = ScriptRecipe(source, signature, options, entry, externs or {}, bool(fast_math))

@@ -103,7 +103,7 @@ TTO_FUNCTION uint16_t tto_to_float16(float value) { return tto_pair_float16(valu
 TTO_FUNCTION uint16_t tto_to_bfloat16(float value) { return tto_pair_bfloat16(value, 0); }
 TTO_FUNCTION float tto_round_bfloat16(float value) { return tto_float(tto_pair_bfloat16(0, value)); }
 
-/* Within one ulp, like the expf beside it in a sigmoid, and without a division's branches. */
+/* Within one ulp, closer than the expf that it inverts, and without a division's branches. */
 TTO_FUNCTION float tto_reciprocal(float value) {
   asm("rcp.approx.f32 %0, %0;" : "+f"(value));
   return value;

@@ -11,7 +11,9 @@ from torch_tvm_ops.toolchain.program import Program
 
 
 def _compile(unit):
-    code = unit.code.replace('#include "prelude.cuh"', '#include "emulator.h"').replace("__shared__ alignas(16)", "__shared__")
+    code = unit.code.replace('#include "prelude.cuh"', '#include "emulator.h"').replace(
+        "__shared__ alignas(16)", "__shared__"
+    )
     for name in set(re.findall(r"\b(tto_\w+_\d+)\(", code)):
         code += f'extern "C" void run_{name}(long g, long b, long c, void** p) {{ Entry<{name}>::launch(g, b, c, p); }}\n'
     command = [*locate.cxx(), "-std=c++17", "-O0", "-w", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-c"]
@@ -29,7 +31,9 @@ def _launch(program, image, name, launch, parameters):
         program.objects.append(code)
     program.declarations.append(f"void run_{name}(long, long, long, void**);")
     values = ", ".join(f"&({ctype}){{{value}}}" for ctype, value in parameters)
-    program.body.append(f"run_{name}({launch.grid[0]}, {launch.block[0]}, {launch.cluster[0]}, (void*[]){{{values}}});")
+    program.body.append(
+        f"run_{name}({launch.grid[0]}, {launch.block[0]}, {launch.cluster[0]}, (void*[]){{{values}}});"
+    )
 
 
 def install(monkeypatch, arch="sm_90"):

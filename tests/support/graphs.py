@@ -48,7 +48,10 @@ def assert_like_torch(actual, reference, *inputs):
     for ours, theirs, right in zip(actual, eager, exact, strict=True):
         assert ours.shape == right.shape and ours.is_contiguous()
         if not ours.is_floating_point():
-            assert any(torch.equal(ours.cpu(), other.cpu().to(ours.dtype)) for other in (theirs, right)), (ours, right)
+            assert any(torch.equal(ours.cpu(), other.cpu().to(ours.dtype)) for other in (theirs, right)), (
+                ours,
+                right,
+            )
             continue
         assert ours.dtype == theirs.dtype or eager is exact
         epsilon, rounded = torch.finfo(ours.dtype).eps, theirs.cpu().to(ours.dtype).double()

@@ -29,9 +29,13 @@ class Tir:
         loops = "for b in range(T.ceildiv(n, 128)):\n          for t in range(128):"
         if cls.BOUND:
             loops = loops.replace("range(128)", 'T.thread_binding(128, "threadIdx.x")')
-            loops = loops.replace("range(T.ceildiv(n, 128))", 'T.thread_binding(T.ceildiv(n, 128), "blockIdx.x")')
+            loops = loops.replace(
+                "range(T.ceildiv(n, 128))", 'T.thread_binding(T.ceildiv(n, 128), "blockIdx.x")'
+            )
         loops += "\n            i: T.let = b * 128 + t\n            if i < n:"
-        return cls.TEXT.format(parameters=parameters.replace("@", ': T.Buffer(("n",), F)'), loops=loops, statement=statement)
+        return cls.TEXT.format(
+            parameters=parameters.replace("@", ': T.Buffer(("n",), F)'), loops=loops, statement=statement
+        )
 
     @classmethod
     def axpy(cls, name):
@@ -104,7 +108,9 @@ class Triton:
 
     @classmethod
     def axpy(cls, name):
-        return tto.triton_op(name, cls.kernels().axpy, signature=AXPY, grid="ceildiv(n, BLOCK)", constants={"BLOCK": 1024})
+        return tto.triton_op(
+            name, cls.kernels().axpy, signature=AXPY, grid="ceildiv(n, BLOCK)", constants={"BLOCK": 1024}
+        )
 
     @classmethod
     def accumulate(cls, name):
@@ -131,7 +137,9 @@ class Cute:
 
     @classmethod
     def accumulate(cls, name):
-        return tto.cute_op(name, lambda F: cls.kernels().Accumulate(128), signature=ACCUMULATE, mutates_args="total")
+        return tto.cute_op(
+            name, lambda F: cls.kernels().Accumulate(128), signature=ACCUMULATE, mutates_args="total"
+        )
 
     @classmethod
     def columns(cls, name):

@@ -14,8 +14,14 @@ def start(code, folder, **environment):
     script = Path(folder) / f"script{len(list(Path(folder).glob('script*.py')))}.py"
     script.write_text(PREAMBLE + textwrap.dedent(code))
     paths = [ROOT, ROOT / "tests", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **{k: str(v) for k, v in environment.items()}}
-    return subprocess.Popen([sys.executable, script], env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    variables = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        **{k: str(v) for k, v in environment.items()},
+    }
+    return subprocess.Popen(
+        [sys.executable, script], env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
 
 
 def finish(process):

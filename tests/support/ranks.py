@@ -16,7 +16,9 @@ from torch_tvm_ops.engine import recipe
 
 norm = tto.tvm_op("norm", languages.rms_norm)
 accumulate = languages.Tir.accumulate("accumulate")
-columns = tto.tvm_op("columns", '@R.function\ndef f(x: R.Tensor(("n", 8), "float32")):\n    return R.nn.softmax(x, 0)')
+columns = tto.tvm_op(
+    "columns", '@R.function\ndef f(x: R.Tensor(("n", 8), "float32")):\n    return R.nn.softmax(x, 0)'
+)
 
 
 class Model(torch.nn.Module):
@@ -30,12 +32,17 @@ class Model(torch.nn.Module):
 
 def data_parallel(mesh, x):
     reference = Model()
-    wrapped = [torch.nn.parallel.DistributedDataParallel(copy.deepcopy(reference)), fully_shard(copy.deepcopy(reference), mesh=mesh)]
+    wrapped = [
+        torch.nn.parallel.DistributedDataParallel(copy.deepcopy(reference)),
+        fully_shard(copy.deepcopy(reference), mesh=mesh),
+    ]
     F.rms_norm(reference.linear(x), (8,), reference.weight, 1e-5).sin().mean().backward()
     for model in wrapped:
         model(x.chunk(2)[dist.get_rank()]).backward()
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-            torch.testing.assert_close(ours.grad.full_tensor() if isinstance(ours, DTensor) else ours.grad, theirs.grad)
+            torch.testing.assert_close(
+                ours.grad.full_tensor() if isinstance(ours, DTensor) else ours.grad, theirs.grad
+            )
 
 
 def sharded(mesh, x):

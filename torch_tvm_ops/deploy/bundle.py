@@ -73,7 +73,11 @@ class _Contents:
             return
         if backward := op.gradient.derived(tuple(stored.gradients)):
             outputs = [
-                torch.empty([1 if n is None else n for n in example.shape(t)], dtype=DTYPES[example.dtype(t)].torch, device="meta")
+                torch.empty(
+                    [1 if n is None else n for n in example.shape(t)],
+                    dtype=DTYPES[example.dtype(t)].torch,
+                    device="meta",
+                )
                 for t in signature.returns
             ]
             try:
@@ -148,7 +152,9 @@ def _unpack(archive: zipfile.ZipFile) -> tuple[Manifest, Path]:
     if MANIFEST not in sizes:
         raise BundleError(f"it has no {MANIFEST}")
     if sizes[MANIFEST] > manifest.MAX_BYTES or sum(sizes.values()) > MAX_BYTES:
-        raise BundleError(f"it is past the limits of {MAX_BYTES >> 30} GiB, and {manifest.MAX_BYTES >> 20} MiB of manifest")
+        raise BundleError(
+            f"it is past the limits of {MAX_BYTES >> 30} GiB, and {manifest.MAX_BYTES >> 20} MiB of manifest"
+        )
     index = manifest.read(archive.read(MANIFEST))
     if stray := sizes.keys() - index.files() - {MANIFEST}:
         raise BundleError(f"it holds {min(stray)!r:.80}, a path that is not one of its own")
@@ -187,8 +193,15 @@ def _register(stored: StoredOp, folder: Path, owner: str) -> Op:
     def variants(listed: list[StoredVariant]) -> list[Variant]:
         return [Variant(folder / v.library, folder / v.source, v.facts) for v in listed]
 
-    backward = Prebuilt(digest(stored.fingerprint, [v.library for v in stored.backward]), variants(stored.backward))
-    recipe = Prebuilt(stored.fingerprint, variants(stored.variants), tuple(stored.gradients), backward if stored.backward else None)
+    backward = Prebuilt(
+        digest(stored.fingerprint, [v.library for v in stored.backward]), variants(stored.backward)
+    )
+    recipe = Prebuilt(
+        stored.fingerprint,
+        variants(stored.variants),
+        tuple(stored.gradients),
+        backward if stored.backward else None,
+    )
     earlier = registry.get(stored.name)
     if earlier and isinstance(earlier.recipe, Prebuilt) and earlier.recipe.fingerprint == stored.fingerprint:
         recipe.absorb(earlier.recipe)

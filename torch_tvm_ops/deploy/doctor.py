@@ -24,7 +24,9 @@ def _torch() -> str:
 def _tvm() -> str:
     locate.check_tvm_ffi()
     if not (found := locate.version("apache-tvm") or "").startswith("0.27."):
-        raise RuntimeError(f"apache-tvm {found or 'is missing and'} must be 0.27: pip install 'apache-tvm==0.27.*'")
+        raise RuntimeError(
+            f"apache-tvm {found or 'is missing and'} must be 0.27: pip install 'apache-tvm==0.27.*'"
+        )
     return f"{found}, with tvm-ffi {locate.version('apache-tvm-ffi')}"
 
 
@@ -57,7 +59,10 @@ def _gpu() -> str:
     if torch.version.cuda is None:
         raise Note(f"there is {driver}, but torch is a CPU build; install a CUDA build of torch")
     if not torch.cuda.is_available():
-        raise RuntimeError(f"torch (CUDA {torch.version.cuda}) sees no GPU with {driver}; check nvidia-smi and CUDA_VISIBLE_DEVICES, or update the driver")
+        raise RuntimeError(
+            f"torch (CUDA {torch.version.cuda}) sees no GPU with {driver}; "
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES, or update the driver"
+        )
     return f"{torch.cuda.get_device_name()}, with {driver}"
 
 
@@ -70,7 +75,9 @@ def _cache() -> str:
 def _op() -> str:
     x = torch.arange(1000.0, device="cuda" if torch.cuda.is_available() else "cpu")
     if not torch.equal(vector_add(x, x), x + x):
-        raise RuntimeError("it gave a wrong result; run `python -m torch_tvm_ops cache clear`, and report it if it stays")
+        raise RuntimeError(
+            "it gave a wrong result; run `python -m torch_tvm_ops cache clear`, and report it if it stays"
+        )
     return f"right on {x.device}"
 
 

@@ -11,7 +11,11 @@ from ..spec.target import Target
 
 class Prebuilt(Recipe):
     def __init__(
-        self, fingerprint: str, variants: list[Variant], gradients: tuple[str, ...] = (), backward: "Prebuilt | None" = None
+        self,
+        fingerprint: str,
+        variants: list[Variant],
+        gradients: tuple[str, ...] = (),
+        backward: "Prebuilt | None" = None,
     ) -> None:
         self.fingerprint, self.variants = fingerprint, variants
         self._gradients, self._backward = gradients, backward
@@ -30,7 +34,9 @@ class Prebuilt(Recipe):
         for variant in self.ready(case):
             if variant.facts.serves(replace(case, target=Target(variant.facts.arch))):
                 return variant
-        stored = dict.fromkeys(_describe(vars(v.facts), v.facts.guards * v.facts.general) for v in self.variants)
+        stored = dict.fromkeys(
+            _describe(vars(v.facts), v.facts.guards * v.facts.general) for v in self.variants
+        )
         raise case.refuse(
             f"its bundle has no variant for {_describe(identity(case), [])} at these sizes. It has: "
             f"{'; '.join(stored)}. Save it again with a build for a call like this one"
@@ -45,7 +51,9 @@ class Prebuilt(Recipe):
 
 def _runs_on(built: Target, actual: Target) -> bool:
     """Before Hopper, machine code runs on later chips of its generation."""
-    is_sibling = built.capability // 10 == actual.capability // 10 and built.capability <= actual.capability < 90
+    is_sibling = (
+        built.capability // 10 == actual.capability // 10 and built.capability <= actual.capability < 90
+    )
     return built == actual or is_sibling
 
 

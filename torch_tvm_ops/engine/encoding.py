@@ -10,9 +10,29 @@ from ..spec.expr import Expr
 from ..spec.signature import DYNAMIC, Signature
 from .variant import Facts
 
-_OPCODES = (
-    "number symbol + - * // % ceildiv min max == != < <= > >= and or not truth next_pow2".split()
-)
+_OPCODES = [
+    "number",
+    "symbol",
+    "+",
+    "-",
+    "*",
+    "//",
+    "%",
+    "ceildiv",
+    "min",
+    "max",
+    "==",
+    "!=",
+    "<",
+    "<=",
+    ">",
+    ">=",
+    "and",
+    "or",
+    "not",
+    "truth",
+    "next_pow2",
+]
 _KINDS = ("tensor", "int", "float", "bool")
 
 
@@ -61,7 +81,13 @@ def encode_signature(signature: Signature) -> bytes:
     stars = list(dict.fromkeys(t.shape[0] for t in signature.inputs.values() if t.starred))
     slot = signature.symbols.index
     solutions = (
-        _join(slot(s.symbol), signature.operands.index(s.tensor), s.axis, s.scale, _expression(s.offset, signature))
+        _join(
+            slot(s.symbol),
+            signature.operands.index(s.tensor),
+            s.axis,
+            s.scale,
+            _expression(s.offset, signature),
+        )
         for s in signature.solutions
     )
     counts = (signature.parameters, signature.returns, signature.symbols, signature.dtype_variables, stars)

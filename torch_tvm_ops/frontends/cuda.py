@@ -25,12 +25,14 @@ class CudaRecipe(Recipe):
         if not isinstance(source, str | os.PathLike):
             raise DefinitionError(f"cuda_op takes CUDA C++ as a str or a Path, not {type(source).__name__}")
         text = Text.read(source)
-        folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else list(include_dirs)
-        folders = [Path(folder).absolute() for folder in folders]
+        given = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else list(include_dirs)
+        folders = [Path(folder).absolute() for folder in given]
         if missing := next((folder for folder in folders if not folder.is_dir()), None):
             raise DefinitionError(f"include_dirs has {missing}, which is not a folder")
         file, beside = (str(text.path), [text.path.parent]) if text.path else (f"<{name}>", [])
-        self._source = cuda.Source(text.content, file, strings(flags, "flags"), (*beside, *folders), fast_math)
+        self._source = cuda.Source(
+            text.content, file, strings(flags, "flags"), (*beside, *folders), fast_math
+        )
         self._is_kernel = grid is not None
         self._entry = _entry(name, self._source, entry, self._is_kernel, signature)
         self._arguments = Arguments.read(signature, args, constants, passes_dimension=self._is_kernel)
@@ -38,7 +40,9 @@ class CudaRecipe(Recipe):
             if not isinstance(value, int | float | Formula):
                 raise DefinitionError(f"the constant {constant!r} must be a number or an expression")
         if self._is_kernel != (block is not None) or (shared_mem and not self._is_kernel):
-            raise DefinitionError("a __global__ kernel needs `grid` and `block`; a host function takes neither")
+            raise DefinitionError(
+                "a __global__ kernel needs `grid` and `block`; a host function takes neither"
+            )
         sizes = {"grid": grid, "block": block, "shared_mem": shared_mem} if self._is_kernel else {}
         self._launch = [self._arguments.sizes(value, signature, what) for what, value in sizes.items()]
         if self._is_kernel and len(self._launch[2]) != 1:
@@ -55,9 +59,13 @@ class CudaRecipe(Recipe):
         if not self._is_kernel:
             cuda.call_host_function(program, self._source, self._entry, names, passed)
             return program
-        grid, block, shared = ([program.integer(with_constants(n, constants)) for n in part] for part in self._launch)
+        grid, block, shared = (
+            [program.integer(with_constants(n, constants)) for n in part] for part in self._launch
+        )
         written = (*case.signature.outputs, *case.signature.mutates)
-        cuda.launch_kernel(program, self._source, self._entry, names, Launch(grid, block, shared[0]), passed, written)
+        cuda.launch_kernel(
+            program, self._source, self._entry, names, Launch(grid, block, shared[0]), passed, written
+        )
         return program
 
 
@@ -69,11 +77,16 @@ def _entry(op: str, source: cuda.Source, entry: Any, is_kernel: bool, signature:
             raise DefinitionError("a __global__ kernel needs `grid` and `block`")
         if len(found) != 1 and short not in found:
             what = "__global__ kernels" if is_kernel else "host functions on TensorViews"
-            raise DefinitionError(f"say which function to use with `entry`; the source's {what} are: {', '.join(found) or 'none'}")
+            raise DefinitionError(
+                f"say which function to use with `entry`; the source's {what} are: "
+                + (", ".join(found) or "none")
+            )
         entry = short if short in found else next(iter(found))
     name = re.split("<", cuda.check_entry(entry))[0].rpartition("::")[2]
     if "<" in entry or not found.get(name) or not signature.dtype_variables:
         return str(entry)
     if len(variables := signature.dtype_variables) > 1:
-        raise DefinitionError(f'with several dtype variables, spell out entry="{entry}<{", ".join(variables)}>"')
+        raise DefinitionError(
+            f'with several dtype variables, spell out entry="{entry}<{", ".join(variables)}>"'
+        )
     return f"{entry}<{variables[0]}>"

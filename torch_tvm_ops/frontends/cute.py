@@ -18,18 +18,28 @@ class CuteRecipe(Recipe):
         if not locate.package_dirs("cutlass"):
             raise DefinitionError("cute_op needs nvidia-cutlass-dsl: pip install 'torch-tvm-ops[cute]'")
         if not callable(source):
-            raise DefinitionError(f"cute_op takes a @cute.jit function or a factory, not {type(source).__name__}")
+            raise DefinitionError(
+                f"cute_op takes a @cute.jit function or a factory, not {type(source).__name__}"
+            )
         self._source = source
         self._arguments = Arguments.read(signature, args, constants, passes_dimension=False)
         if not cute.is_jitted(source):
-            check_factory(source, (*signature.dtype_variables, *signature.specialize, *self._arguments.constants))
+            check_factory(
+                source, (*signature.dtype_variables, *signature.specialize, *self._arguments.constants)
+            )
         self.fingerprint = digest(source, self._arguments.items, self._arguments.constants)
 
     def content(self, case: Case) -> str:
         require_cuda(case, "it is written in CuteDSL")
         # A helper that is defined after the op is seen only now.
-        late = None if hasattr(self._source, "__dict__") and not hasattr(self._source, "__code__") else self._source
-        return digest(self.fingerprint, late, self._arguments.fixed(case), locate.version("nvidia-cutlass-dsl"))
+        late = (
+            None
+            if hasattr(self._source, "__dict__") and not hasattr(self._source, "__code__")
+            else self._source
+        )
+        return digest(
+            self.fingerprint, late, self._arguments.fixed(case), locate.version("nvidia-cutlass-dsl")
+        )
 
     def generate(self, case: Case) -> Program:
         program, constants = Program(case), self._arguments.fixed(case)

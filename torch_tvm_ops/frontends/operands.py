@@ -59,16 +59,27 @@ def scalar_value(case: Case, name: str, dtype: str) -> Node:
     kind = case.signature.scalars[name]
     if kind == "int" and not dtypes.is_float(dtype) and dtype not in ("int64", "bool"):
         low, high = dtypes.integer_range(dtype)
-        fits = expr.apply("and", expr.apply("<=", low, name), expr.apply("<=", name, min(high, expr.INT64_MAX)))
+        fits = expr.apply(
+            "and", expr.apply("<=", low, name), expr.apply("<=", name, min(high, expr.INT64_MAX))
+        )
         case.require(fits, f"argument {name!r} does not fit the kernel's {dtype}")
-    return scalar.cast(case.specialized[name] if name in case.specialized else scalar.argument(name, kind), dtype)
+    return scalar.cast(
+        case.specialized[name] if name in case.specialized else scalar.argument(name, kind), dtype
+    )
 
 
 def size(value: Expr, signature: Signature) -> Node:
     if not isinstance(value, expr.Apply):
         return index.symbol(value, signed=value in signature.scalars)
     args = [size(arg, signature) for arg in value.args]
-    operations = {"+": index.add, "-": index.sub, "*": index.mul, "//": index.div, "min": index.minimum, "max": index.maximum}
+    operations = {
+        "+": index.add,
+        "-": index.sub,
+        "*": index.mul,
+        "//": index.div,
+        "min": index.minimum,
+        "max": index.maximum,
+    }
     return operations[value.op](*args) if value.op in operations else index.symbol(value)  # type: ignore[operator]
 
 
@@ -85,6 +96,8 @@ def graph_inputs(signature: Signature, case: Case) -> dict[str, Input]:
         tensor = inputs[name] = Input(dtype, sizes(case, declared.shape), name)
         if declared.strided:
             strides = signature.strides(name)
-            tensor.strides = tuple(index.ONE if case.holds(expr.apply("==", s, 1)) else index.symbol(s) for s in strides)
+            tensor.strides = tuple(
+                index.ONE if case.holds(expr.apply("==", s, 1)) else index.symbol(s) for s in strides
+            )
             tensor.aligned = case.holds(expr.parse(f"address({name}) % 16 == 0"))
     return inputs

@@ -17,6 +17,7 @@ from ..relax.sizes import Sizes, Unsupported, is_measured
 from ..schedules.assemble import assemble
 from ..spec.case import Case
 from ..spec.dtypes import DTYPES, is_float
+from ..spec.expr import Expr
 from ..spec.signature import DYNAMIC, Parameter, Signature, TensorType
 from ..tir.expressions import Converter, Irregular, dtype_of, key
 from ..toolchain.program import Program
@@ -35,14 +36,20 @@ def _slots(function: Any) -> Iterator[Any]:
             raise DefinitionError(f'the shape {parameter.name!r} must list names, as in R.Shape(["m", "k"])')
 
 
-def _lower(parsed: Parsed, values: Sequence[Any], known: Sizes, externs: Externs, fast_math: bool) -> list[Tensor]:
+def _lower(
+    parsed: Parsed, values: Sequence[Any], known: Sizes, externs: Externs, fast_math: bool
+) -> list[Tensor]:
     given = iter(values)
     arguments = [
-        Shape(known.extent(scalar.cast(next(given), "index")) for _ in p.ty.values) if isinstance(p.ty, relax.ShapeType) else next(given)
+        Shape(known.extent(scalar.cast(next(given), "index")) for _ in p.ty.values)
+        if isinstance(p.ty, relax.ShapeType)
+        else next(given)
         for p in parsed.function.params
     ]
     try:
-        return list(_flattened(Interpreter(known, parsed.module, externs, fast_math).run(parsed.function, arguments)))
+        return list(
+            _flattened(Interpreter(known, parsed.module, externs, fast_math).run(parsed.function, arguments))
+        )
     except (Unsupported, Irregular) as why:
         raise CompileError(f"the function cannot be compiled: {why}") from None
 
@@ -62,7 +69,9 @@ def infer(parsed: Parsed, mutated: Sequence[str], externs: Externs) -> Signature
     is_scalar = [not isinstance(slot.ty, relax.TensorType) for slot in slots]
     names, converter = Names(()), Converter()
     labels = [names.fresh(slot.name) for slot in slots]
-    converter.values = {key(s): index.symbol(label) for s, label, flag in zip(slots, labels, is_scalar, strict=True) if flag}
+    converter.values = {
+        key(s): index.symbol(label) for s, label, flag in zip(slots, labels, is_scalar, strict=True) if flag
+    }
     parameters, values = [], []
     for slot, label, flag in zip(slots, labels, is_scalar, strict=True):
         if flag:
@@ -70,7 +79,9 @@ def infer(parsed: Parsed, mutated: Sequence[str], externs: Externs) -> Signature
             values.append(scalar.cast(scalar.argument(label, scalar_kind(slot)), dtype_of(slot)))
             continue
         if slot.ty.ndim < 0 or str(slot.ty.dtype) not in DTYPES:
-            raise DefinitionError(f"{label!r} needs a rank and one of torch's dtypes in its annotation, or give a `signature`")
+            raise DefinitionError(
+                f"{label!r} needs a rank and one of torch's dtypes in its annotation, or give a `signature`"
+            )
         unnamed = [ir.Var(f"{label}_{axis}", "int64") for axis in range(slot.ty.ndim)]
         shape = names.shape(getattr(slot.ty.shape, "values", unnamed), converter)
         parameters.append(Parameter(label, TensorType(str(slot.ty.dtype), tuple(map(index.to_expr, shape)))))
@@ -87,21 +98,29 @@ def infer(parsed: Parsed, mutated: Sequence[str], externs: Externs) -> Signature
 def check(parsed: Parsed, signature: Signature, externs: Externs) -> None:
     slots = list(_slots(parsed.function))
     if len(slots) != len(signature.parameters):
-        raise DefinitionError(f"the function takes {len(slots)} argument(s), but the signature has {len(signature.parameters)}")
+        raise DefinitionError(
+            f"the function takes {len(slots)} argument(s), but the signature has {len(signature.parameters)}"
+        )
     if signature.mutates:
         raise DefinitionError("a Relax function cannot mutate its arguments; write it in TIR")
     for slot, parameter in zip(slots, signature.parameters, strict=True):
         declared = parameter.type
-        if isinstance(declared, str) != (not isinstance(slot.ty, relax.TensorType)) or getattr(declared, "optional", False):
+        if isinstance(declared, str) != (not isinstance(slot.ty, relax.TensorType)) or getattr(
+            declared, "optional", False
+        ):
             raise DefinitionError(f"the function's {slot.name!r} cannot take the signature's {parameter}")
         if not isinstance(declared, str) and slot.ty.ndim not in (-1, len(declared.shape)):
-            raise DefinitionError(f"{slot.name!r} has {slot.ty.ndim} dimension(s), but the signature has {parameter}")
+            raise DefinitionError(
+                f"{slot.name!r} has {slot.ty.ndim} dimension(s), but the signature has {parameter}"
+            )
 
 
-def to_graph(parsed: Parsed, signature: Signature, case: Case, externs: Externs, fast_math: bool = False) -> Graph:
+def to_graph(
+    parsed: Parsed, signature: Signature, case: Case, externs: Externs, fast_math: bool = False
+) -> Graph:
     check(parsed, signature, externs)
     aliases: dict[Node, Node] = {}
-    conditions = []
+    conditions: list[tuple[Expr, str]] = []
     while True:  # Two names for one size would hide from the schedules that accesses line up.
         graph = Graph(graph_inputs(signature, case), conditions=conditions)
         for tensor in graph.inputs.values():
@@ -118,12 +137,19 @@ def to_graph(parsed: Parsed, signature: Signature, case: Case, externs: Externs,
         aliases = {name: substitute(value, dict([alias])) for name, value in aliases.items()} | dict([alias])
         conditions = [(condition, why) for condition, why in graph.conditions if not is_measured(condition)]
     if len(outputs) != len(signature.returns):
-        raise CompileError(f"the function has {len(outputs)} output(s), but the signature has {len(signature.returns)}")
+        raise CompileError(
+            f"the function has {len(outputs)} output(s), but the signature has {len(signature.returns)}"
+        )
     known.operator = "the outputs"
     for (name, declared), output in zip(signature.outputs.items(), outputs, strict=True):
         if (output.dtype, len(output.shape)) != (case.binding.dtype(declared), len(declared.shape)):
-            raise CompileError(f"the function returns {output.dtype} with {len(output.shape)} dimension(s), but the signature has {declared}")
-        for dim, promised, actual in zip(declared.shape, sizes(case, declared.shape), output.shape, strict=True):
+            raise CompileError(
+                f"the function returns {output.dtype} with {len(output.shape)} dimension(s), "
+                f"but the signature has {declared}"
+            )
+        for dim, promised, actual in zip(
+            declared.shape, sizes(case, declared.shape), output.shape, strict=True
+        ):
             if dim != DYNAMIC:
                 known.same(actual, substitute(promised, aliases), f"{name!r} must have the signature's shape")
         graph.outputs[name] = output
@@ -150,6 +176,6 @@ def backward_graph(forward: Graph, wanted: Sequence[str], signature: Signature) 
         gradients = differentiate(seeds, [forward.inputs[name] for name in wanted])
     except MissingRule as why:
         raise NoGradient(str(why)) from None
-    for output, name, gradient in zip(signature.outputs, wanted, gradients, strict=True):
-        graph.outputs[output] = shaping.astype(gradient, forward.inputs[name].dtype)
+    for label, name, gradient in zip(signature.outputs, wanted, gradients, strict=True):
+        graph.outputs[label] = shaping.astype(gradient, forward.inputs[name].dtype)
     return graph

@@ -39,7 +39,9 @@ def syntax(text: Text) -> ast.Module:
         except TabError:
             return ast.parse(textwrap.dedent(content.expandtabs(4)))
     except SyntaxError as error:
-        raise DefinitionError(f"{where}, line {error.lineno}: {error.msg}\n    {(error.text or '').strip()[:200]}") from None
+        raise DefinitionError(
+            f"{where}, line {error.lineno}: {error.msg}\n    {(error.text or '').strip()[:200]}"
+        ) from None
     except (RecursionError, MemoryError, ValueError):
         raise DefinitionError(f"{where} nests too deeply for Python's parser") from None
 
@@ -61,7 +63,9 @@ def parse(text: Text, variables: Mapping[str, Any]) -> Any:
         tree.body = [_Modern(scope, variables).visit(node) for node in definitions]
         if len(definitions) > 1:
             decorator = ast.parse("I.ir_module", mode="eval").body
-            tree.body = [ast.copy_location(ast.ClassDef("Module", [], [], tree.body, [decorator]), tree.body[0])]
+            tree.body = [
+                ast.copy_location(ast.ClassDef("Module", [], [], tree.body, [decorator]), tree.body[0])
+            ]
         source.as_ast = lambda: doc.to_doc(ast.fix_missing_locations(tree))
         with IRBuilder() as builder:
             Parser(source, {}).parse(extra_vars=scope)
@@ -90,10 +94,18 @@ def _top_level(tree: ast.Module, scope: dict[str, Any], variables: Mapping[str, 
                 for alias in names:
                     _import(scope, alias.asname or alias.name, module, alias.name)
             case ast.Assign(targets=targets, value=value) if not definitions:
-                code = compile(ast.Module([ast.Assign(targets, value, lineno=node.lineno, col_offset=0)], []), "<TVMScript>", "exec")
+                code = compile(
+                    ast.Module([ast.Assign(targets, value, lineno=node.lineno, col_offset=0)], []),
+                    "<TVMScript>",
+                    "exec",
+                )
                 before = dict(variables) | scope
                 exec(code, before)
-                scope |= {name: item for name, item in before.items() if name not in variables and name != "__builtins__"}
+                scope |= {
+                    name: item
+                    for name, item in before.items()
+                    if name not in variables and name != "__builtins__"
+                }
     if not definitions:
         raise DefinitionError("the text has no @T.prim_func, @R.function or @I.ir_module")
     if len(definitions) > 1 and any(isinstance(node, ast.ClassDef) for node in definitions):
@@ -134,10 +146,18 @@ class _Modern(ast.NodeTransformer):
         self._is_old = "block" in members
         stored = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
         self._assignments = Counter(stored if has_blocks else ())
-        self._assignments.update(n.target.id for n in ast.walk(node) if isinstance(n, ast.AugAssign) and isinstance(n.target, ast.Name))
+        self._assignments.update(
+            n.target.id
+            for n in ast.walk(node)
+            if isinstance(n, ast.AugAssign) and isinstance(n.target, ast.Name)
+        )
         for position, decorator in enumerate(node.decorator_list):
             call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])
-            if has_blocks and "prim_func" in self._members(call) and all(k.arg != "s_tir" for k in call.keywords):
+            if (
+                has_blocks
+                and "prim_func" in self._members(call)
+                and all(k.arg != "s_tir" for k in call.keywords)
+            ):
                 call.keywords.append(ast.keyword("s_tir", ast.Constant(True)))
                 node.decorator_list[position] = ast.copy_location(call, decorator)
         return self.generic_visit(node)
@@ -160,7 +180,9 @@ class _Modern(ast.NodeTransformer):
                 is_declaration = isinstance(value, ast.Call) and not value.args
                 if is_declaration or any(word in callee for word in _DECLARATIONS):
                     return node
-            case ast.AnnAssign(target=ast.Name() as target, annotation=ast.Attribute() as kind, value=ast.expr() as value):
+            case ast.AnnAssign(
+                target=ast.Name() as target, annotation=ast.Attribute() as kind, value=ast.expr() as value
+            ):
                 if kind.attr == "let":
                     return node
                 let = ast.Subscript(let, kind, ast.Load())

@@ -1,5 +1,6 @@
 """A PrimFunc as an op: its signature, and its build."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,8 @@ from ..tir import compile as compiler
 from ..tir import lift, reading
 from ..tir.expressions import Converter, Irregular, dtype_of, is_position, key
 from ..toolchain.program import Program
-from .script import Parsed
 from .operands import Externs, Names, graph_inputs, scalar_kind, scalar_value, sizes
+from .script import Parsed
 
 
 def _written(function: Any, found: reading.Reading) -> list[bool]:
@@ -67,12 +68,14 @@ def _tensor_type(buffer: Any, names: Names, converter: Converter, is_output: boo
     is_known = all(key(v) in converter.values for s in strides for v in reading.contains(s, ir.Var))
     dense = [index.mul(*shape[axis + 1 :]) for axis in range(len(shape))]
     is_dense = not strides or (is_known and [converter.position(s) for s in strides] == dense)
-    return TensorType(dtype_of(buffer), tuple(map(index.to_expr, shape)), strided=not is_dense and not is_output)
+    return TensorType(
+        dtype_of(buffer), tuple(map(index.to_expr, shape)), strided=not is_dense and not is_output
+    )
 
 
 def _check_role(found: reading.Reading, array: reading.Array, is_output: bool) -> None:
     accesses = found.of(array)
-    fix = f"put it in mutates_args=({array.name!r},), or give a `signature`"
+    fix = f"put it in mutates_args=({array.name!r},), or give a `signature` with zeros[...]"
     if not is_output:
         if any(access.kind == "unknown" for access in accesses):
             raise DefinitionError(
@@ -83,11 +86,16 @@ def _check_role(found: reading.Reading, array: reading.Array, is_output: bool) -
     writes = [access for access in accesses if access.kind != "read"]
     before = accesses[: accesses.index(writes[0])]
     if writes[0].kind == "atomic" or any(set(a.conditions) <= set(writes[0].conditions) for a in before):
-        raise DefinitionError(f"buffer {array.name!r} is read before it is written, so it cannot be a fresh output; {fix} with zeros[...]")
+        raise DefinitionError(
+            f"buffer {array.name!r} is read before it is written, so it cannot be a fresh output; {fix}"
+        )
     is_filled = all(map(is_position, writes[0].indices or ()))
     loaded = (node for write in writes for position in write.indices or () for node in find("load", position))
     if not is_filled and any(_comes_from_data(found, node.attr) for node in loaded):
-        raise DefinitionError(f"buffer {array.name!r} is written at indices that come from data, so parts may stay unwritten; {fix} with zeros[...]")
+        raise DefinitionError(
+            f"buffer {array.name!r} is written at indices that come from data, "
+            f"so parts may stay unwritten; {fix}"
+        )
 
 
 def _comes_from_data(found: reading.Reading, array: reading.Array) -> bool:
@@ -110,7 +118,9 @@ def _match(function: Any, signature: Signature) -> list[str]:
     parameters, operands = list(function.params), list(signature.operands)
     names = [parameter.name for parameter in parameters]
     if len(parameters) != len(operands):
-        raise DefinitionError(f"the function takes ({', '.join(names)}), but the signature gives it ({', '.join(operands)})")
+        raise DefinitionError(
+            f"the function takes ({', '.join(names)}), but the signature gives it ({', '.join(operands)})"
+        )
     arguments, outputs = operands[: len(signature.parameters)], list(signature.outputs)
     if set(arguments) <= set(names):
         is_output = [name not in arguments for name in names]
@@ -119,18 +129,32 @@ def _match(function: Any, signature: Signature) -> list[str]:
         is_output = _choose_outputs(_written(function, reading.read(function)), arguments, signature)
     outputs = [name for name in names if name in outputs] if set(outputs) <= set(names) else outputs
     order = [(outputs if flag else arguments).pop(0) for flag in is_output]
-    for parameter, name, is_written in zip(parameters, order, _written(function, reading.read(function)), strict=True):
+    for parameter, name, is_written in zip(
+        parameters, order, _written(function, reading.read(function)), strict=True
+    ):
         declared = signature.tensors.get(name)
         if (declared is not None) != reading.is_buffer(parameter) or (declared and declared.optional):
-            raise DefinitionError(f"the function's {parameter.name!r} cannot take the signature's {name!r}: each buffer needs a tensor that is not optional")
+            raise DefinitionError(
+                f"the function's {parameter.name!r} cannot take the signature's {name!r}: "
+                "each buffer needs a tensor that is not optional"
+            )
         if declared is None and signature.scalars[name] == "float" and scalar_kind(parameter) != "float":
-            raise DefinitionError(f"{name!r} is a float, but the function's {parameter.name!r} is {dtype_of(parameter)}")
+            raise DefinitionError(
+                f"{name!r} is a float, but the function's {parameter.name!r} is {dtype_of(parameter)}"
+            )
         if declared is not None and len(declared.shape) != len(parameter.ty.shape):
-            raise DefinitionError(f"{name!r} is {declared}, but buffer {parameter.name!r} has {len(parameter.ty.shape)} dimension(s)")
+            raise DefinitionError(
+                f"{name!r} is {declared}, "
+                f"but buffer {parameter.name!r} has {len(parameter.ty.shape)} dimension(s)"
+            )
         if declared is not None and declared.dtype in DTYPES and declared.dtype != dtype_of(parameter):
-            raise DefinitionError(f"{name!r} is {declared}, but buffer {parameter.name!r} is {dtype_of(parameter)}")
+            raise DefinitionError(
+                f"{name!r} is {declared}, but buffer {parameter.name!r} is {dtype_of(parameter)}"
+            )
         if is_written and name in signature.inputs and name not in signature.mutates:
-            raise DefinitionError(f"the function writes {parameter.name!r}, so {name!r} must be in mutates_args")
+            raise DefinitionError(
+                f"the function writes {parameter.name!r}, so {name!r} must be in mutates_args"
+            )
     return order
 
 
@@ -150,7 +174,9 @@ def _arguments(function: Any, order: list[str], case: Case, graph: Graph) -> lis
             arguments.append(scalar_value(case, name, dtype_of(parameter)))
             continue
         if dtype_of(parameter) != case.dtype(name):
-            raise case.refuse(f"{name!r} has dtype {case.dtype(name)}, but the kernel's buffer is {dtype_of(parameter)}")
+            raise case.refuse(
+                f"{name!r} has dtype {case.dtype(name)}, but the kernel's buffer is {dtype_of(parameter)}"
+            )
         shape = sizes(case, case.signature.tensors[name].shape)
         arguments.append(graph.inputs.get(name) or lift.Output(case.dtype(name), shape))
     return arguments
@@ -163,7 +189,12 @@ def to_graph(parsed: Parsed, signature: Signature, case: Case, externs: Externs)
     arguments = _arguments(function, order, case, graph)
     for expected, actual, buffer in lift.bind_sizes(function, arguments)[1]:
         if expected is not actual:
-            graph.conditions.append((expr.apply("==", index.to_expr(actual), index.to_expr(expected)), f"the kernel's buffer {buffer!r} has another shape"))
+            graph.conditions.append(
+                (
+                    expr.apply("==", index.to_expr(actual), index.to_expr(expected)),
+                    f"the kernel's buffer {buffer!r} has another shape",
+                )
+            )
     for name, argument, tensor in zip(order, arguments, lift.lift(function, arguments), strict=True):
         if tensor is not None or isinstance(argument, lift.Output):
             assert not isinstance(argument, Node)
@@ -172,16 +203,25 @@ def to_graph(parsed: Parsed, signature: Signature, case: Case, externs: Externs)
 
 
 def generate(parsed: Parsed, case: Case, externs: Externs, fast_math: bool) -> Program:
-    function = parsed.function
-    if reading.read(function).is_bound:
+    if reading.read(parsed.function).is_bound:
         require_cuda(case, compiler.NEEDS_CUDA)
-    try:
+    graph = None
+    with contextlib.suppress(Irregular, InPlaceHazard):
         graph = to_graph(parsed, case.signature, case, externs)
         reorders = any(isinstance(tensor, Reduce | Scan | Scatter) for tensor in graph.tensors())
         if case.target.is_cuda or not reorders:  # On the CPU, sums keep the order that was written.
             return assemble(graph, case, fast_math)
-    except (Irregular, InPlaceHazard):
-        pass
+    try:
+        return _as_written(parsed, case, fast_math)
+    except CompileError:  # TVM lacks some arithmetic on bool and the narrow floats.
+        with contextlib.suppress(InPlaceHazard):
+            if graph is not None:
+                return assemble(graph, case, fast_math)
+        raise
+
+
+def _as_written(parsed: Parsed, case: Case, fast_math: bool) -> Program:
+    function = parsed.function
     order, program = _match(function, case.signature), Program(case)
     arguments = _arguments(function, order, case, Graph(graph_inputs(case.signature, case)))
     for condition, reason in compiler.size_limits(function, arguments):
@@ -197,8 +237,15 @@ def _specialized(function: Any, arguments: list[lift.Argument]) -> Any:
         values = lift.bind_sizes(function, arguments)[0]
     except Irregular as what:
         raise CompileError(f"{what} cannot be worked out from the arguments") from None
-    variables = {key(v): v for v in reading.contains([p.ty if reading.is_buffer(p) else p for p in function.params], ir.Var)}
-    known = {variables[k]: scalar.cast(v, dtype_of(variables[k])) for k, v in values.items() if v.op == "const" and k in variables}
+    variables = {
+        key(v): v
+        for v in reading.contains([p.ty if reading.is_buffer(p) else p for p in function.params], ir.Var)
+    }
+    known = {
+        variables[k]: scalar.cast(v, dtype_of(variables[k]))
+        for k, v in values.items()
+        if v.op == "const" and k in variables
+    }
     if not known:
         return function
     constants = {key(variable): tirx.const(value.attr, value.dtype) for variable, value in known.items()}

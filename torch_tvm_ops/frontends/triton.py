@@ -23,7 +23,14 @@ from ..toolchain.program import Program
 
 class TritonRecipe(Recipe):
     def __init__(
-        self, source: Any, signature: Signature, *, grid: Any, args: Any, constants: Any, options: dict[str, Any]
+        self,
+        source: Any,
+        signature: Signature,
+        *,
+        grid: Any,
+        args: Any,
+        constants: Any,
+        options: dict[str, Any],
     ) -> None:
         if not locate.package_dirs("triton"):
             raise DefinitionError("triton_op needs Triton: pip install 'torch-tvm-ops[triton]'")
@@ -34,7 +41,9 @@ class TritonRecipe(Recipe):
         *self._wrappers, self._kernel = triton.wrappers(source)
         self._tuner = next((wrapper for wrapper in self._wrappers if hasattr(wrapper, "configs")), None)
         if self._tuner and any(config.pre_hook for config in self._tuner.configs):
-            raise DefinitionError("a Config's pre_hook is Python, which no call runs; use zeros[...] to clear an output")
+            raise DefinitionError(
+                "a Config's pre_hook is Python, which no call runs; use zeros[...] to clear an output"
+            )
         self._options = {name: value for name, value in options.items() if value is not None}
         self._configs = [config.all_kwargs() for config in self._tuner.configs] if self._tuner else [{}]
         self._rules = {n: r for w in reversed(self._wrappers) for n, r in getattr(w, "values", {}).items()}
@@ -54,7 +63,9 @@ class TritonRecipe(Recipe):
         count = len(self._arguments.items)
         open_ = [parameter for parameter in self._kernel.params if parameter.name not in fixed]
         if len(open_) != count:  # A constexpr may take a specialised value by name, or its default.
-            open_ = [p for p in open_ if not (p.is_constexpr and (p.has_default or p.name in signature.specialize))]
+            open_ = [
+                p for p in open_ if not (p.is_constexpr and (p.has_default or p.name in signature.specialize))
+            ]
         if len(open_) != count:
             given = ", ".join(map(str, self._arguments.items))
             raise DefinitionError(
@@ -66,14 +77,20 @@ class TritonRecipe(Recipe):
     def content(self, case: Case) -> str:
         require_cuda(case, "it is written in Triton")
         constants = self._arguments.fixed(case)
-        return digest(self.fingerprint, self._kernel, constants, self._key(case, constants), locate.version("triton"))
+        return digest(
+            self.fingerprint, self._kernel, constants, self._key(case, constants), locate.version("triton")
+        )
 
     def _key(self, case: Case, constants: Mapping[str, Any]) -> list[int]:
         """Pins the autotuner's key. A heuristic is Python over any argument, so it pins them all.
         A general variant keeps the winner for this key, and serves every other with it."""
         names = self._names if self._rules else self._tuner.keys if self._tuner else ()
         items = (item for name, item in zip(self._names, self._arguments.items, strict=True) if name in names)
-        sizes = (with_constants(i, constants) for i in items if not isinstance(i, float) and i not in case.signature.tensors)
+        sizes = (
+            with_constants(i, constants)
+            for i in items
+            if not isinstance(i, float) and i not in case.signature.tensors
+        )
         value = case.binding.evaluate if case.general and not self._rules else case.pin
         return [value(size) for size in sizes if set(expr.symbols(size)) <= set(case.signature.symbols)]
 
@@ -84,7 +101,9 @@ class TritonRecipe(Recipe):
         for parameter in self._kernel.params:
             if parameter.is_constexpr and (value := passed.pop(parameter.name, None)) is not None:
                 if value.known is None and not value.is_absent:
-                    raise CompileError(f"'{parameter.name}' is a tl.constexpr, so {value.label} must be in `specialize`")
+                    raise CompileError(
+                        f"'{parameter.name}' is a tl.constexpr, so {value.label} must be in `specialize`"
+                    )
                 constants[parameter.name] = value.known
         grid = [program.integer(with_constants(size, constants)) for size in self._grid]
         triton.launch_kernel(program, self._kernel, passed, constants, grid)
@@ -103,18 +122,28 @@ class TritonRecipe(Recipe):
 
         def example(item: Any) -> Any:
             if item not in signature.tensors:
-                value = binding.arguments.get(item, constants.get(item, item)) if isinstance(item, str) else item
-                return value if isinstance(value, float | bool) else binding.evaluate(with_constants(value, constants))
+                value = (
+                    binding.arguments.get(item, constants.get(item, item)) if isinstance(item, str) else item
+                )
+                return (
+                    value
+                    if isinstance(value, float | bool)
+                    else binding.evaluate(with_constants(value, constants))
+                )
             declared = signature.tensors[item]
             if item not in signature.inputs:
-                return torch.zeros(binding.shape(declared), dtype=DTYPES[case.dtype(item)].torch, device=device)
+                return torch.zeros(
+                    binding.shape(declared), dtype=DTYPES[case.dtype(item)].torch, device=device
+                )
             if (tensor := binding.arguments[item]) is None or device == "meta":
                 return tensor
             if not declared.strided:
                 return tensor.detach().clone(memory_format=torch.contiguous_format)
             if item not in signature.mutates:
                 return tensor.detach()
-            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).copy_(tensor.detach())
+            return torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device
+            ).copy_(tensor.detach())
 
         return dict(zip(self._names, map(example, self._arguments.items), strict=True))
 
@@ -122,7 +151,9 @@ class TritonRecipe(Recipe):
         case = program.case
         if len(self._configs) == 1:
             return 0
-        key = digest("tuning", locate.tool_versions(), repr(case.signature), identity(case), self.content(case))
+        key = digest(
+            "tuning", locate.tool_versions(), repr(case.signature), identity(case), self.content(case)
+        )
 
         def tune(_: Path) -> dict[str, Any]:
             with torch.cuda.device(case.binding.device):
@@ -146,12 +177,18 @@ class TritonRecipe(Recipe):
                 continue
             constants = self._constants(case, config)
             arguments = self._examples(case, constants, case.binding.device)
-            arguments |= {n: v for n, v in constants.items() if n in (*self._kernel.arg_names, *triton.OPTIONS)}
-            launch = self._kernel[tuple(case.binding.evaluate(with_constants(n, constants)) for n in self._grid)]
+            arguments |= {
+                n: v for n, v in constants.items() if n in (*self._kernel.arg_names, *triton.OPTIONS)
+            }
+            launch = self._kernel[
+                tuple(case.binding.evaluate(with_constants(n, constants)) for n in self._grid)
+            ]
             try:
                 times[position] = do_bench(lambda: launch(**arguments), return_mode="median")  # noqa: B023
             except Exception as error:  # Too large for this GPU, say; another may do.
                 failure = error
         if not times:
-            raise CompileError(triton.explain(self._kernel, failure or RuntimeError("no configuration is left")))
+            raise CompileError(
+                triton.explain(self._kernel, failure or RuntimeError("no configuration is left"))
+            )
         return min(times, key=times.__getitem__)

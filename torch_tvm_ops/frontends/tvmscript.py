@@ -44,7 +44,9 @@ def _parse(source: Any, variables: Mapping[str, Any], entry: str | None) -> Pars
     module = source if isinstance(source, tvm.IRModule) else None
     function = _entry(module, entry) if module is not None else source
     if not isinstance(function, tvm.tirx.PrimFunc | tvm.relax.Function):
-        raise DefinitionError(f"expected a PrimFunc, a Relax function or an IRModule, not {type(function).__name__}")
+        raise DefinitionError(
+            f"expected a PrimFunc, a Relax function or an IRModule, not {type(function).__name__}"
+        )
     if module is None and entry not in (None, function.attrs.get("global_symbol")):
         raise DefinitionError(f"entry is {entry!r}, but the source is one function with another name")
     parts = {"": function} if module is None else {v.name_hint: f for v, f in module.functions.items()}
@@ -60,7 +62,9 @@ def _entry(module: Any, entry: str | None) -> Any:
         only = next((names for names in (public, list(functions)) if len(names) == 1), None)
         entry = only[0] if only else "main" if "main" in functions or len(graphs) != 1 else graphs[0]
     if entry not in functions:
-        raise DefinitionError(f"the module has no function {entry!r}; choose with `entry` among: {', '.join(sorted(functions))}")
+        raise DefinitionError(
+            f"the module has no function {entry!r}; choose with `entry` among: {', '.join(sorted(functions))}"
+        )
     return functions[entry]
 
 
@@ -72,7 +76,9 @@ class ScriptRecipe(Recipe):
         if isinstance(source, str | os.PathLike):
             script.syntax(source := Text.read(source))
         elif not _is_ir(source) and not callable(source):
-            raise DefinitionError(f"tvm_op takes TVMScript, as an object, text or a factory, not {type(source).__name__}")
+            raise DefinitionError(
+                f"tvm_op takes TVMScript, as an object, text or a factory, not {type(source).__name__}"
+            )
         self._source, self._entry, self.fast_math = source, entry, fast_math
         self._externs = dict(externs)
         self._parsed: dict[str, Parsed] = {}
@@ -88,7 +94,13 @@ class ScriptRecipe(Recipe):
         self._names = names if not _is_ir(source) and (is_factory or signature is not None) else ()
         if signature is not None and not self._names:
             self._frontend(parsed := self._get({})).check(parsed, self.signature, self._externs)
-        content = source.content if isinstance(source, Text) else source if is_factory else self._get({}).fingerprint
+        content = (
+            source.content
+            if isinstance(source, Text)
+            else source
+            if is_factory
+            else self._get({}).fingerprint
+        )
         self._options = (entry, fast_math, self._externs)
         self.fingerprint = digest(content, self._options)
 
@@ -120,7 +132,11 @@ class ScriptRecipe(Recipe):
             return signature
 
         parameters = inspect.signature(self._source).parameters if is_factory else {}
-        variables = [n for n, p in parameters.items() if n[0].isupper() and (p.default is p.empty or isinstance(p.default, str))]
+        variables = [
+            n
+            for n, p in parameters.items()
+            if n[0].isupper() and (p.default is p.empty or isinstance(p.default, str))
+        ]
         if is_factory:
             check_factory(self._source, variables)
             if set(strings(options.specialize, "specialize")) & set(parameters):
@@ -151,7 +167,9 @@ class ScriptRecipe(Recipe):
 
             with compiler_lock:
                 try:
-                    graph = self._frontend(parsed := self._for(case)).to_graph(parsed, self.signature, case, self._externs)
+                    graph = self._frontend(parsed := self._for(case)).to_graph(
+                        parsed, self.signature, case, self._externs
+                    )
                     proved = next((d for d in self.signature.dimensions if is_independent(graph, d)), None)
                 except Irregular:
                     proved = None
@@ -160,7 +178,9 @@ class ScriptRecipe(Recipe):
 
     def backward(self, forward: Signature, wanted: tuple[str, ...]) -> Recipe | None:
         known = next(iter(self._parsed.values()), None)
-        if known is not None and not known.is_relax or isinstance(self._source, Text) and "function" not in self._source.content:
+        if (known is not None and not known.is_relax) or (
+            isinstance(self._source, Text) and "function" not in self._source.content
+        ):
             return None
         return _Backward(self, forward, wanted)
 
@@ -174,7 +194,9 @@ class ScriptRecipe(Recipe):
 class _Backward(Recipe):
     """The gradient of a recipe that has a graph. It has one too, so it can be differentiated again."""
 
-    def __init__(self, forward: "ScriptRecipe | _Backward", signature: Signature, wanted: tuple[str, ...]) -> None:
+    def __init__(
+        self, forward: "ScriptRecipe | _Backward", signature: Signature, wanted: tuple[str, ...]
+    ) -> None:
         self._forward, self._wanted = forward, wanted
         self._signature = backward_signature(signature, wanted)
         self.fast_math: bool = forward.fast_math
@@ -209,5 +231,7 @@ def _generalized(signature: Signature, plain: Signature, other: Signature, varia
         follows = plain.tensors[name].dtype != other.tensors[name].dtype
         return replace(signature.tensors[name], dtype=variable) if follows else signature.tensors[name]
 
-    parameters = tuple(replace(p, type=typed(p.name)) if p.name in plain.tensors else p for p in signature.parameters)
+    parameters = tuple(
+        replace(p, type=typed(p.name)) if p.name in plain.tensors else p for p in signature.parameters
+    )
     return replace(signature, parameters=parameters, returns=tuple(map(typed, signature.outputs)))

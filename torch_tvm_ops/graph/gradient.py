@@ -17,8 +17,20 @@ from . import index, scalar, shaping
 from .inverse import invert
 from .node import Node, substitute, walk
 from .scalar import apply, cast, select
-from .tensor import Call, Computed, Map, Reduce, Result, Scan, Scatter, Tensor
-from .tensor import compute, positions, reachable, scan
+from .tensor import (
+    Call,
+    Computed,
+    Map,
+    Reduce,
+    Result,
+    Scan,
+    Scatter,
+    Tensor,
+    compute,
+    positions,
+    reachable,
+    scan,
+)
 
 
 class MissingRule(Exception):
@@ -64,6 +76,7 @@ _PARTIALS: dict[str, Callable[..., list[scalar.Value]]] = {
     "mul": lambda y, a, b: [b, a],
     "fma": lambda y, a, b, c: [b, a, 1],
     "divide": lambda y, a, b: [_inverse(b), apply("neg", _mul(y, _inverse(b)))],
+    "normalizer": lambda y, x: [apply("neg", _mul(y, y))],
     "sigmoid": lambda y, x: [_mul(y, apply("sub", 1, y))],
     "exp": lambda y, x: [y],
     "exp2": lambda y, x: [_mul(y, math.log(2))],
@@ -91,12 +104,14 @@ _PARTIALS: dict[str, Callable[..., list[scalar.Value]]] = {
     "erfc": lambda y, x: [_gauss(x, -1)],
     "fabs": lambda y, x: [apply("sub", *(cast(apply("lt", *p), x.dtype) for p in ((0, x), (x, 0))))],
     "pow": _pow,
-    "atan2": lambda y, a, b: [apply("divide", n, apply("add", _mul(a, a), _mul(b, b))) for n in (b, apply("neg", a))],
+    "atan2": lambda y, a, b: [
+        apply("divide", n, apply("add", _mul(a, a), _mul(b, b))) for n in (b, apply("neg", a))
+    ],
     "hypot": lambda y, a, b: [apply("divide", a, y), apply("divide", b, y)],
     "fmod": lambda y, a, b: [1, apply("neg", apply("trunc", apply("divide", a, b)))],
     **dict.fromkeys(("max", "fmax"), _larger),
     **dict.fromkeys(("min", "fmin"), lambda y, a, b: _larger(y, b, a)),
-}  # fmt: skip
+}
 _FLAT = ("floor", "ceil", "trunc", "round", "rint", "detach")
 
 
@@ -234,7 +249,9 @@ def _scatter_seeds(tensor: Scatter, gradient: Tensor) -> tuple[Tensor, Node]:
             is_open = apply("eq", count, cast(is_zero, dtype))
             return select(is_open, _mul(g, apply("divide", total, select(is_zero, 1, v))), 0)
 
-        return shaping.each(others, tensor.base, gradient, zeros, rest), others(value, gradient[at], zeros[at], rest[at])
+        return shaping.each(others, tensor.base, gradient, zeros, rest), others(
+            value, gradient[at], zeros[at], rest[at]
+        )
     base_wins = shaping.each(lambda v, y: cast(apply("eq", v, y), dtype), tensor.base, tensor)
     wins = cast(apply("eq", value, tensor[at]), dtype)
     share = shaping.each(lambda g, n: apply("divide", g, n), gradient, over("add", base_wins, wins))

@@ -6,7 +6,19 @@ from dataclasses import dataclass, field
 from . import index, scalar, shaping
 from .index import TRUE, ZERO
 from .node import Node, find, rewrite, substitute, walk
-from .tensor import Computed, Constant, Graph, Input, Map, Reduce, Result, Scatter, Tensor, positions, reachable
+from .tensor import (
+    Computed,
+    Constant,
+    Graph,
+    Input,
+    Map,
+    Reduce,
+    Result,
+    Scatter,
+    Tensor,
+    positions,
+    reachable,
+)
 
 # A larger expression is stored. Without a bound, a chain of stencils would grow exponentially.
 MAX_INLINED_NODES = 400
@@ -53,7 +65,9 @@ def inline(graph: Graph) -> Stored:
     roots = [*stored.operands, *graph.measures]
     tensors = list(reachable(roots))
     passed = {s for t in tensors if isinstance(t, Result) for s in t.sources()}
-    must_be_dense = {s for t in tensors if isinstance(t, Result) and callable(t.call.target) for s in t.sources()}
+    must_be_dense = {
+        s for t in tensors if isinstance(t, Result) and callable(t.call.target) for s in t.sources()
+    }
     broadcast = {source for tensor in tensors for source in _broadcast_sources(tensor)}
     folded: dict[Tensor, Computed] = {}
 
@@ -84,7 +98,9 @@ def inline(graph: Graph) -> Stored:
         if isinstance(tensor, Map) and tensor not in stored.operands:
             if tensor in passed and tensor not in must_be_dense and (view := _as_view(definition)):
                 stored.views[tensor] = view
-            if tensor in stored.views or not (tensor in passed or _is_worth_storing(definition, tensor in broadcast)):
+            if tensor in stored.views or not (
+                tensor in passed or _is_worth_storing(definition, tensor in broadcast)
+            ):
                 folded[tensor] = definition
                 continue
         stored.definitions[tensor] = definition

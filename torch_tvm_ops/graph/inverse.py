@@ -22,7 +22,9 @@ def invert(indices: Sequence[Node], axes: Sequence[Node], at: Sequence[Node]) ->
         if whole in axes and (groups := index.exact_quotient(whole.args[0], size)):  # a loop over two axes
             pair = [index.axis(groups), index.axis(size)]
             joined = {whole: index.flatten(pair, [groups, size])}
-            split = invert([substitute(i, joined) for i in indices], [*(a for a in axes if a is not whole), *pair], at)
+            split = invert(
+                [substitute(i, joined) for i in indices], [*(a for a in axes if a is not whole), *pair], at
+            )
             if split is not None:
                 split.values[whole] = substitute(joined[whole], split.values)
             return split
@@ -56,7 +58,9 @@ def _solve(position: Node, axes: Sequence[Node], target: Node, inverse: Inverse)
     while steps:
         # The next digit is the axis whose step spans all that the others can add.
         for axis, step in steps.items():
-            span = index.add(*(index.mul(s, index.sub(a.args[0], 1)) for a, s in steps.items() if a is not axis))
+            span = index.add(
+                *(index.mul(s, index.sub(a.args[0], 1)) for a, s in steps.items() if a is not axis)
+            )
             if span is ZERO or index.less(span, step) is TRUE:
                 break
         else:

@@ -20,9 +20,47 @@ Value = Node | bool | int | float
 COMPARISONS = ("lt", "le", "eq", "ne")
 # C's names. `max` and `min` are ops of their own: they keep NaN, where fmax and fmin drop it.
 FUNCTIONS = frozenset(
-    "exp exp2 exp10 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh "
-    "asinh acosh atanh erf erfc floor ceil trunc round rint fabs pow atan2 fmod fmax fmin copysign "
-    "hypot nextafter fma".split()
+    [
+        "exp",
+        "exp2",
+        "exp10",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sqrt",
+        "rsqrt",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "erf",
+        "erfc",
+        "floor",
+        "ceil",
+        "trunc",
+        "round",
+        "rint",
+        "fabs",
+        "pow",
+        "atan2",
+        "fmod",
+        "fmax",
+        "fmin",
+        "copysign",
+        "hypot",
+        "nextafter",
+        "fma",
+    ]
 )
 
 

@@ -17,9 +17,18 @@ from ..toolchain.program import Launch, Program
 from .launch import Passed
 
 _OPENING = b"tto:parameters:\0"
-_FLOATS = {"4-": "float32", "8-": "float64", "2-": "float16", "2b": "bfloat16", "14": "float8_e4m3fn", "15": "float8_e5m2"}
+_FLOATS = {
+    "4-": "float32",
+    "8-": "float64",
+    "2-": "float16",
+    "2b": "bfloat16",
+    "14": "float8_e4m3fn",
+    "15": "float8_e5m2",
+}
 _NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
-_ATTRIBUTE = re.compile(r"\b(?:__launch_bounds__|__cluster_dims__|__maxnreg__)\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)")
+_ATTRIBUTE = re.compile(
+    r"\b(?:__launch_bounds__|__cluster_dims__|__maxnreg__)\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,9 @@ class Source:
     def functions(self, is_kernel: bool) -> dict[str, bool]:
         """The names of its kernels or host functions, and whether each is a template."""
         code = _ATTRIBUTE.sub("", _NOT_CODE.sub(" ", self.code))
-        pattern = r"__global__[\w\s]*?\b(\w+)\s*\(" if is_kernel else r"\b(\w+)\s*\([^()]*\bTensorView\b[^;{]*\{"
+        pattern = (
+            r"__global__[\w\s]*?\b(\w+)\s*\(" if is_kernel else r"\b(\w+)\s*\([^()]*\bTensorView\b[^;{]*\{"
+        )
         found = {}
         for match in re.finditer(pattern, code):
             start = max(code.rfind(mark, 0, match.start()) for mark in ";{}") + 1
@@ -72,7 +83,9 @@ class Source:
         code = opening + definitions + nvidia.with_file_name(self.code, self.file)
         code += nvidia.with_file_name(ending, "<entry>")
         program.sources.append(code)
-        return nvidia.Unit(code, program.case.target.exact_arch, self.fast_math, self.flags, self.include_dirs)
+        return nvidia.Unit(
+            code, program.case.target.exact_arch, self.fast_math, self.flags, self.include_dirs
+        )
 
 
 def _definition(name: str, value: Any) -> str:
@@ -123,7 +136,9 @@ def call_host_function(
     operands = []
     for parameter, value in zip(_match(entry, _parameters(code), passed, "to"), passed, strict=True):
         if value.is_absent and parameter.passing != "o":
-            raise program.case.refuse(f"{value.label} is None, so {entry} must take an Optional<TensorView> for it")
+            raise program.case.refuse(
+                f"{value.label} is None, so {entry} must take an Optional<TensorView> for it"
+            )
         if value.kind != "tensor":
             value.converted(program, str(parameter.dtype))
         operands.append(value.packed(program))
@@ -146,7 +161,11 @@ def _parameters(binary: bytes) -> list[Parameter]:
 
 
 def _match(
-    entry: str, parameters: list[Parameter], passed: Sequence[Passed], tensors: str, written: Sequence[str] = ()
+    entry: str,
+    parameters: list[Parameter],
+    passed: Sequence[Passed],
+    tensors: str,
+    written: Sequence[str] = (),
 ) -> list[Parameter]:
     listed = ", ".join(value.label for value in passed)
     if len(parameters) != len(passed):
@@ -156,7 +175,9 @@ def _match(
         )
     for position, (parameter, value) in enumerate(zip(parameters, passed, strict=True), 1):
         if value.kind == "tensor":
-            fits = parameter.passing in tensors and (value.is_absent or _can_view(value.dtype, parameter.dtype))
+            fits = parameter.passing in tensors and (
+                value.is_absent or _can_view(value.dtype, parameter.dtype)
+            )
             fits &= not (parameter.passing == "c" and value.source in written)
             given = f"{'an output, ' * (value.source in written)}a tensor of {value.dtype}"
         else:

@@ -29,7 +29,9 @@ _UNANNOTATED = _PYTHON_TYPES | {"int": "Int64"}
 def is_jitted(source: Any) -> bool:
     """False for a factory: a plain function, a partial or a class."""
     if inspect.isfunction(source) or inspect.ismethod(source):
-        return hasattr(source, "__wrapped__") and "cutlass" in source.__globals__.get("__name__", "")
+        return hasattr(source, "__wrapped__") and "cutlass" in getattr(source, "__globals__", {}).get(
+            "__name__", ""
+        )
     return not isinstance(source, type | functools.partial)
 
 
@@ -44,7 +46,9 @@ def _is_stream(parameter: inspect.Parameter) -> bool:
     return "stream" in (_annotation(parameter) or parameter.name).lower()
 
 
-def call_function(program: Program, function: Any, passed: Sequence[Passed], constants: Mapping[str, Any]) -> None:
+def call_function(
+    program: Program, function: Any, passed: Sequence[Passed], constants: Mapping[str, Any]
+) -> None:
     import cutlass
     from cutlass import cute
 
@@ -85,12 +89,18 @@ def call_function(program: Program, function: Any, passed: Sequence[Passed], con
     with tempfile.TemporaryDirectory(prefix="tto-") as folder:
         try:
             entry = cute.jit(preprocess=False)(scope["entry"])
-            compiled = cute.compile(entry, *examples.values(), stream, options=f"{options} --keep-ptx --dump-dir {folder}")
-            compiled.export_to_c(f"{folder}/cute.o", _SYMBOL, host_cpu="x86-64" if platform.machine() == "x86_64" else None)
+            compiled = cute.compile(
+                entry, *examples.values(), stream, options=f"{options} --keep-ptx --dump-dir {folder}"
+            )
+            compiled.export_to_c(
+                f"{folder}/cute.o", _SYMBOL, host_cpu="x86-64" if platform.machine() == "x86_64" else None
+            )
         except Exception as error:
             raise CompileError(_explain(error)) from error
         program.objects.append(Path(folder, "cute.o").read_bytes())
-        program.sources += [path.read_text(errors="replace").rstrip("\0") for path in Path(folder).glob("*.ptx")]
+        program.sources += [
+            path.read_text(errors="replace").rstrip("\0") for path in Path(folder).glob("*.ptx")
+        ]
     _link_runtime(program)
     program.call(f"__tvm_ffi_{_SYMBOL}", operands)
 
@@ -98,10 +108,14 @@ def call_function(program: Program, function: Any, passed: Sequence[Passed], con
 def _scalar_dtype(parameter: inspect.Parameter, value: Passed) -> str:
     annotation = _annotation(parameter)
     if annotation == "Constexpr" and value.kind != "tensor":
-        raise CompileError(f"parameter '{parameter.name}' is a Constexpr, so {value.label} must be in `specialize`")
+        raise CompileError(
+            f"parameter '{parameter.name}' is a Constexpr, so {value.label} must be in `specialize`"
+        )
     dtype = _DTYPE_OF.get(_PYTHON_TYPES.get(annotation, annotation) or _UNANNOTATED.get(value.kind, ""))
     if value.kind == "tensor" or dtype is None or (value.kind == "float" and not dtypes.is_float(dtype)):
-        raise CompileError(f"parameter '{parameter.name}' is {annotation}, but would be passed {value.label}, a {value.kind}")
+        raise CompileError(
+            f"parameter '{parameter.name}' is {annotation}, but would be passed {value.label}, a {value.kind}"
+        )
     return dtype
 
 
@@ -122,12 +136,16 @@ class _Sizes:
             raise CompileError(f"CuteDSL has no type for {dtype.name}, the dtype of '{name}'")
         element, lanes = getattr(cutlass, dtype.cute), 16 // dtype.size
         last = len(declared.shape) - 1
-        shape = tuple(self._size(size, lanes if axis == last else 1) for axis, size in enumerate(declared.shape))
+        shape = tuple(
+            self._size(size, lanes if axis == last else 1) for axis, size in enumerate(declared.shape)
+        )
         if not declared.strided:
             order = tuple(reversed(range(len(shape))))
             return cute.runtime.make_fake_compact_tensor(element, shape, stride_order=order, assumed_align=16)
         strides = tuple(
-            1 if case.holds(expr.apply("==", stride, 1)) else cute.sym_int64(divisibility=self._divisor(stride, lanes))
+            1
+            if case.holds(expr.apply("==", stride, 1))
+            else cute.sym_int64(divisibility=self._divisor(stride, lanes))
             for stride in case.signature.strides(name)
         )
         alignment = 16 if self._divisor(expr.address_symbol(name), 16) > 1 else dtype.size
@@ -141,7 +159,9 @@ class _Sizes:
         if size not in self._symbols:
             self._case.require(expr.apply("<", size, 2**31), "CuteDSL's sizes have 32 bits")
             tensors = self._case.signature.tensors
-            widths = [16 // DTYPES[self._case.dtype(n)].size for n, t in tensors.items() if t.shape[-1:] == (size,)]
+            widths = [
+                16 // DTYPES[self._case.dtype(n)].size for n, t in tensors.items() if t.shape[-1:] == (size,)
+            ]
             self._symbols[size] = cute.sym_int32(divisibility=self._divisor(size, max([lanes, *widths])))
         return self._symbols[size]
 
@@ -176,7 +196,9 @@ def _launches_on(stream: Any) -> Iterator[None]:
         grid = kwargs.get("grid", ())
         sizes = [Int32(size) != 0 for size in (grid if isinstance(grid, Sequence) else [grid])]
         if sizes:
-            if_generate(functools.reduce(lambda a, b: a & b, sizes), lambda: original(self, *args, **kwargs) and None)
+            if_generate(
+                functools.reduce(lambda a, b: a & b, sizes), lambda: original(self, *args, **kwargs) and None
+            )
         else:
             original(self, *args, **kwargs)
 
@@ -188,7 +210,10 @@ def _launches_on(stream: Any) -> Iterator[None]:
 
 
 def _link_runtime(program: Program) -> None:
-    archives = (root / "cu13/lib/libcuda_dialect_runtime_static.a" for root in locate.package_dirs("nvidia_cutlass_dsl"))
+    archives = (
+        root / "cu13/lib/libcuda_dialect_runtime_static.a"
+        for root in locate.package_dirs("nvidia_cutlass_dsl")
+    )
     archive, cudart = next(filter(Path.exists, archives), None), locate.cuda_library("libcudart.so.13")
     if archive is None or cudart is None:
         raise CompileError("CuteDSL's runtime for CUDA 13 is missing: pip install 'torch-tvm-ops[cute]'")
@@ -198,6 +223,10 @@ def _link_runtime(program: Program) -> None:
 
 def _explain(error: BaseException) -> str:
     frames = [frame for e in (error, error.__cause__) if e for frame in traceback.extract_tb(e.__traceback__)]
-    own = [f for f in frames if not any(p in f.filename for p in ("/cutlass/", "/torch_tvm_ops/", "<string>", "contextlib"))]
+    own = [
+        f
+        for f in frames
+        if not any(p in f.filename for p in ("/cutlass/", "/torch_tvm_ops/", "<string>", "contextlib"))
+    ]
     where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
     return f"CuteDSL failed{where}:\n{type(error).__name__}: {error}"

@@ -45,7 +45,9 @@ def launch(program: Program, name: str, passed: Sequence[Passed]) -> None:
         raise CompileError("the script's T.call_kernel was parsed in another process; parse it again")
     site = _sites[name]
     pairs = zip(passed, site.arguments, strict=False)
-    values = [replace(p, dtype=dtype, is_aligned=aligned, known=known) for p, (dtype, aligned, known) in pairs]
+    values = [
+        replace(p, dtype=dtype, is_aligned=aligned, known=known) for p, (dtype, aligned, known) in pairs
+    ]
     sizes = [value.code for value in passed[len(values) :]]
     grid, block = sizes[: site.grid_rank], sizes[site.grid_rank :]
     if isinstance(site.kernel, cuda.Source):
@@ -76,7 +78,9 @@ def _call_kernel(original: Any, kernel: Any, launch_args: Any, *args: Any, **kwa
         is_file = "\n" not in str(kernel) and len(str(kernel)) < 256 and Path(kernel).is_file()
         source = cuda.Source(str(kernel))
         if is_file:
-            source = cuda.Source(Path(kernel).read_text("utf-8-sig"), str(kernel), (), (Path(kernel).resolve().parent,))
+            source = cuda.Source(
+                Path(kernel).read_text("utf-8-sig"), str(kernel), (), (Path(kernel).resolve().parent,)
+            )
         grid, block = launch_args
         recorded, content = source, (source, source.headers())
     elif triton.is_kernel(kernel) and len(triton.wrappers(kernel)) == 1:
@@ -98,7 +102,9 @@ def _call_kernel(original: Any, kernel: Any, launch_args: Any, *args: Any, **kwa
         builder = sys.modules[original.__module__]
         if not isinstance(recorded, cuda.Source):
             raise RuntimeError("a Triton kernel in T.call_kernel runs only through torch_tvm_ops.tvm_op")
-        symbol, module, _ = builder.SourceKernel(recorded.code).compile_to_device_module(launch_args, *args, **kwargs)
+        symbol, module, _ = builder.SourceKernel(recorded.code).compile_to_device_module(
+            launch_args, *args, **kwargs
+        )
         return module[symbol]
 
     tvm_ffi.register_global_func(name, lambda *given: stock()(*given), override=True)
@@ -118,7 +124,12 @@ class _Watcher(importlib.abc.MetaPathFinder):
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
         if spec is not None:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), _replace_call_kernel(module))
+
+            def execute_and_replace(module: Any) -> None:
+                execute(module)
+                _replace_call_kernel(module)
+
+            spec.loader.exec_module = execute_and_replace
         return spec
 
 

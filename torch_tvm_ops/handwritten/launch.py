@@ -57,13 +57,22 @@ class Arguments:
 
     @staticmethod
     def read(
-        signature: Signature, args: object, constants: object, *, passes_dimension: bool, tunable: Sequence[str] = ()
+        signature: Signature,
+        args: object,
+        constants: object,
+        *,
+        passes_dimension: bool,
+        tunable: Sequence[str] = (),
     ) -> "Arguments":
         if not isinstance(constants or {}, Mapping):
             raise DefinitionError('constants must be a dict such as {"BLOCK": 256}')
         values: dict[str, Any] = {}
         for name, value in dict(constants or {}).items():  # type: ignore[call-overload]
-            if check_name(name, "the constant") in (*signature.operands, *signature.symbols, *signature.dtype_variables):
+            if check_name(name, "the constant") in (
+                *signature.operands,
+                *signature.symbols,
+                *signature.dtype_variables,
+            ):
                 raise DefinitionError(f"the constant {name!r} has a name that the signature uses")
             if isinstance(value, str):
                 value = Formula(read_expr(value, signature, f"the constant {name}", _integers(values)))
@@ -75,7 +84,9 @@ class Arguments:
                     "with several dimensions, `args` must list what the kernel takes, since a "
                     f"guessed order would be silently wrong; for example args=({listed})"
                 )
-            return Arguments((*signature.operands, *(signature.dimensions if passes_dimension else ())), values)
+            return Arguments(
+                (*signature.operands, *(signature.dimensions if passes_dimension else ())), values
+            )
         if isinstance(args, str) or not isinstance(args, Sequence):
             raise DefinitionError('args must be a sequence such as ("x", "out", "n * d")')
         names = (*signature.operands, *values)
@@ -90,18 +101,24 @@ class Arguments:
                 raise DefinitionError(f"args leaves out {name!r}, so the kernel could not write it")
         return Arguments(items, values)
 
-    def sizes(self, value: object, signature: Signature, what: str, tunable: Sequence[str] = ()) -> tuple[Expr, ...]:
+    def sizes(
+        self, value: object, signature: Signature, what: str, tunable: Sequence[str] = ()
+    ) -> tuple[Expr, ...]:
         """A grid or block: one to three expressions."""
         parts = list(value) if isinstance(value, tuple | list) else [value]
         if not 1 <= len(parts) <= 3:
             raise DefinitionError(f"{what} has {len(parts)} dimensions; it may have one to three")
-        return tuple(read_expr(part, signature, what, (*_integers(self.constants), *tunable)) for part in parts)
+        return tuple(
+            read_expr(part, signature, what, (*_integers(self.constants), *tunable)) for part in parts
+        )
 
     def fixed(self, case: Case) -> dict[str, Any]:
         """The constants' values in this call."""
         values: dict[str, Any] = {}
         for name, value in self.constants.items():
-            values[name] = case.pin(with_constants(value.expression, values)) if isinstance(value, Formula) else value
+            values[name] = (
+                case.pin(with_constants(value.expression, values)) if isinstance(value, Formula) else value
+            )
         return values
 
     def passed(self, program: Program, constants: Mapping[str, Any]) -> list[Passed]:
@@ -131,12 +148,16 @@ def _passed(program: Program, item: Any, constants: Mapping[str, Any]) -> Passed
         return Passed(label, type(item).__name__, code, known=item)
     if item in signature.tensors:
         is_absent, is_aligned = item in case.absent, not signature.tensors[item].strided
-        return Passed(label, "tensor", program.data(item), case.dtype(item), item, None, is_absent, is_aligned)
+        return Passed(
+            label, "tensor", program.data(item), case.dtype(item), item, None, is_absent, is_aligned
+        )
     if (kind := signature.scalars.get(item, "int")) != "int":
         code = program.real(item) if kind == "float" else program.integer(item)
         return Passed(label, kind, code, source=item, known=case.specialized.get(item))
     value = case.fold(with_constants(item, constants))
-    return Passed(label, "int", program.integer(value), source=value, known=value if isinstance(value, int) else None)
+    return Passed(
+        label, "int", program.integer(value), source=value, known=value if isinstance(value, int) else None
+    )
 
 
 def call_factory(factory: Callable[..., Any], variables: Mapping[str, Any]) -> Any:

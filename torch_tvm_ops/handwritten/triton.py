@@ -29,7 +29,11 @@ def is_kernel(source: Any) -> bool:
 
 
 def launch_kernel(
-    program: Program, kernel: Any, passed: Mapping[str, Passed], constants: Mapping[str, Any], grid: Sequence[str]
+    program: Program,
+    kernel: Any,
+    passed: Mapping[str, Passed],
+    constants: Mapping[str, Any],
+    grid: Sequence[str],
 ) -> None:
     """`constants` has the constexpr parameters and Triton's options."""
     import triton
@@ -45,7 +49,9 @@ def launch_kernel(
             fixed.setdefault(parameter.name, None if value is None or value.is_absent else 1)
             continue
         types[parameter.name] = kind = _type_of(program, parameter, value)
-        values.append(("void*", value.code) if value.kind == "tensor" else value.converted(program, _DTYPE_OF[kind]))
+        values.append(
+            ("void*", value.code) if value.kind == "tensor" else value.converted(program, _DTYPE_OF[kind])
+        )
         if _is_multiple_of_16(program, parameter, value):
             hints[(parameter.num,)] = _ALIGNED
     target = GPUTarget("cuda", program.case.target.capability, 32)
@@ -59,9 +65,15 @@ def launch_kernel(
     program.sources.append(ptx)
     grid = [f"{grid[0]} * {metadata.num_ctas}", *grid[1:]]
     if metadata.global_scratch_size:  # for tensor descriptors that are made on the device
-        slot, size = len(program.case.signature.operands) + 1024, " * ".join((*grid, str(metadata.global_scratch_size)))
+        slot, size = (
+            len(program.case.signature.operands) + 1024,
+            " * ".join((*grid, str(metadata.global_scratch_size))),
+        )
         scratch = f"scratch{len(program.body)}"
-        program.body += [f"void* {scratch};", f"TTO_TRY(tto_services.allocate({slot}, 0, 1, (int64_t[]){{{size}}}, 0, &{scratch}));"]
+        program.body += [
+            f"void* {scratch};",
+            f"TTO_TRY(tto_services.allocate({slot}, 0, 1, (int64_t[]){{{size}}}, 0, &{scratch}));",
+        ]
         values.append(("void*", scratch))
     declared = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)
     values += [("void*", "0")] * ((declared[1].count(".param") if declared else 0) - len(values))

@@ -99,8 +99,8 @@ class Gradient:
         if wanted not in self._derived:
             op = self._op
             recipe = None if op.signature.mutates else op.recipe.backward(op.signature, wanted)
-            signature = recipe and backward_signature(op.signature, wanted)
-            self._derived[wanted] = recipe and signature and op.derive("backward", signature, recipe)
+            signature = backward_signature(op.signature, wanted)
+            self._derived[wanted] = None if recipe is None else op.derive("backward", signature, recipe)
         return self._derived[wanted]
 
     @cached_property
@@ -142,7 +142,9 @@ class Gradient:
         if why is not None:
             return _missing(grads[0], ctx.layouts, f"{op.name} has no gradient: {why}")
         results = dict(zip(ctx.wanted, schema.unpack(ctx.backward_op.overload(*args)), strict=True))
-        return tuple(layout and results[name] for name, layout in zip(op.signature.operands, ctx.layouts, strict=False))
+        return tuple(
+            layout and results[name] for name, layout in zip(op.signature.operands, ctx.layouts, strict=False)
+        )
 
     def _obstacle(self, backward_op: "Op", args: list[Any]) -> str | None:
         key = (backward_op, *(getattr(arg, "dtype", None) for arg in args))

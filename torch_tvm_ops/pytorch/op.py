@@ -85,6 +85,7 @@ class Op:
         self.vmap_rule: Callable[..., Any] | None = None
         self.autocast_dtypes: dict[str, torch.dtype] = {}
         self._native: runtime.NativeOp | None = None
+        self._earlier_packets: list[Any] = []
         self._was_traced = False
         self._fingerprint: str | None = None
         with _lock:
@@ -159,7 +160,9 @@ class Op:
 
     def batch_dim(self, binding: Binding) -> str | None:
         """The dimension whose slices are independent: as declared, else as proved."""
-        if self.declared_batch_dim or any(type(v) is not int for v in map(binding.values.get, self.signature.specialize)):
+        if self.declared_batch_dim or any(
+            type(v) is not int for v in map(binding.values.get, self.signature.specialize)
+        ):
             return self.declared_batch_dim
         with internals.outside_tracing():
             proved = self.recipe.batch_dim(Case(binding, CPU, general=True))
@@ -242,7 +245,8 @@ class Op:
         self._was_traced = True
         if self.owner != self.name:  # A derived op has its content in its name.
             rules = (self.gradient.rules, self.vmap_rule, self.autocast_dtypes)
-            self._fingerprint = self._fingerprint or digest(self, rules, self.declared_batch_dim)
+            with internals.outside_tracing():  # A rule may capture real tensors.
+                self._fingerprint = self._fingerprint or digest(self, rules, self.declared_batch_dim)
             internals.mark_for_compile_caches(self.name, self._fingerprint)
         sharding.register(self)
         return schema.fake_outputs(self.bind(args))

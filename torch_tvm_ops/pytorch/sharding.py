@@ -35,7 +35,7 @@ def _strategies(op: "Op", specs: tuple[Any, ...]) -> list[tuple[list[Any], list[
     signature, binding = op.signature, op.bind([example(spec) for spec in specs])
     given = dict(zip(signature.operands, specs, strict=False))
     names = [name for name in signature.inputs if given.get(name) is not None]
-    layouts = [dict.fromkeys((*names, *signature.outputs), Replicate())]
+    layouts: list[dict[str, Any]] = [dict.fromkeys((*names, *signature.outputs), Replicate())]
     if dim := op.batch_dim(binding):
         axes = {
             name: batching.axes_of(signature.tensors[name], dim, binding)

@@ -2,4 +2,13 @@
 
 from . import contraction, elementwise, indexing, layout, normalization, ordering, reduction, windows
 
-__all__ = ["contraction", "elementwise", "indexing", "layout", "normalization", "ordering", "reduction", "windows"]
+__all__ = [
+    "contraction",
+    "elementwise",
+    "indexing",
+    "layout",
+    "normalization",
+    "ordering",
+    "reduction",
+    "windows",
+]

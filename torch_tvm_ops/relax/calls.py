@@ -29,7 +29,10 @@ def call_tir(
     arguments = _arrange(function, values, fresh)
     for expected, actual, buffer in lift.bind_sizes(function, arguments)[1]:
         sizes.same(actual, expected, f"buffer {buffer!r} has another shape than its argument")
-    places = [next(i for i, a in enumerate(arguments) if a is (o if isinstance(o, lift.Output) else values[o])) for o in outputs]
+    places = [
+        next(i for i, a in enumerate(arguments) if a is (o if isinstance(o, lift.Output) else values[o]))
+        for o in outputs
+    ]
     found = reading.read(function)
     for position, parameter in enumerate(function.params):
         array = found.arrays.get(key(parameter))
@@ -37,7 +40,7 @@ def call_tir(
             raise Unsupported(f"the function writes its input {parameter.name!r}")
     try:
         lifted = lift.lift(function, arguments, keeps_nan=is_generated)
-        return [lifted[p] or shaping.full(arguments[p].shape, 0, arguments[p].dtype) for p in places]  # type: ignore[union-attr]
+        return [lifted[p] or shaping.full(arguments[p].shape, 0, arguments[p].dtype) for p in places]
     except Irregular as what:
         if len(fresh) != len(outputs):
             raise Unsupported(f"an in-place function with {what} cannot be called; use R.call_tir") from None
@@ -56,18 +59,26 @@ def call_tir(
 
 def _arrange(function: Any, values: list[Any], outputs: list[lift.Output]) -> list[Any]:
     """Tensors and then outputs go to the buffers, and scalars to the scalar parameters."""
-    tensors = [*(value for value in values if isinstance(value, Tensor)), *outputs]
+    tensors: list[Any] = [*(value for value in values if isinstance(value, Tensor)), *outputs]
     numbers = [value for value in values if isinstance(value, Node)]
     buffers = [parameter for parameter in function.params if reading.is_buffer(parameter)]
     if (len(buffers), len(function.params)) != (len(tensors), len(tensors) + len(numbers)):
-        raise Unsupported(f"the function takes {len(function.params)} parameters, and is given {len(tensors)} tensors and {len(numbers)} scalars")
+        raise Unsupported(
+            f"the function takes {len(function.params)} parameters, "
+            f"and is given {len(tensors)} tensors and {len(numbers)} scalars"
+        )
     for buffer, tensor in zip(buffers, tensors, strict=True):
         if (dtype_of(buffer), len(buffer.ty.shape)) != (tensor.dtype, len(tensor.shape)):
             raise Unsupported(f"buffer {buffer.name!r} has another dtype or rank than its argument")
-    return [tensors.pop(0) if reading.is_buffer(p) else scalar.cast(numbers.pop(0), dtype_of(p)) for p in function.params]
+    return [
+        tensors.pop(0) if reading.is_buffer(p) else scalar.cast(numbers.pop(0), dtype_of(p))
+        for p in function.params
+    ]
 
 
-def call_op(name: str, signature: Signature, given: Sequence[Any], outputs: Sequence[lift.Output]) -> list[Tensor]:
+def call_op(
+    name: str, signature: Signature, given: Sequence[Any], outputs: Sequence[lift.Output]
+) -> list[Tensor]:
     """The callee returns the outputs, or takes them as its last, mutated arguments."""
     call, parameters = Call(name, []), signature.parameters
     is_filled = not signature.returns
@@ -75,13 +86,21 @@ def call_op(name: str, signature: Signature, given: Sequence[Any], outputs: Sequ
     values = [*given, *(results if is_filled else ())]
     mutated = {p.name for p in parameters[len(given) : len(values)]} if is_filled else set()
     needed = sum(not parameter.has_default for parameter in parameters)
-    if not needed <= len(values) <= len(parameters) or not (is_filled or len(outputs) == len(signature.returns)):
+    if not needed <= len(values) <= len(parameters) or not (
+        is_filled or len(outputs) == len(signature.returns)
+    ):
         raise Unsupported(f"{name}{signature} is given {len(given)} argument(s) and {len(outputs)} output(s)")
     if set(signature.mutates) != mutated:
         raise Unsupported(f"{name} mutates an input, which a Relax function may not")
     for parameter, value in zip(parameters, values, strict=False):
         if isinstance(kind := parameter.type, str):
-            value = value if isinstance(value, Node) else constant_of(value) if not getattr(value, "shape", True) else None
+            value = (
+                value
+                if isinstance(value, Node)
+                else constant_of(value)
+                if not getattr(value, "shape", True)
+                else None
+            )
             if value is None or (kind != "float" and isinstance(getattr(value, "attr", value), float)):
                 raise Unsupported(f"argument {parameter.name!r} of {name} must be a scalar {kind}")
             value = _host_scalar(value, kind)
@@ -121,9 +140,13 @@ def legalized(call: Any, arguments: Sequence[Any], evaluate: Callable[[Any, Any,
             return relax.Tuple([stand_in(part) for part in value])
         if isinstance(value, Node):
             is_size = value.dtype == "int64" and index.is_uniform(scalar.cast(value, "index"))
-            return number(scalar.cast(value, "index")) if is_size else number(value, dtypes.widened(value.dtype))
+            return (
+                number(scalar.cast(value, "index")) if is_size else number(value, dtypes.widened(value.dtype))
+            )
         values.append(value := wide(value))
-        parameters.append(relax.Var(f"t{len(values)}", relax.TensorType([number(n) for n in value.shape], value.dtype)))
+        parameters.append(
+            relax.Var(f"t{len(values)}", relax.TensorType([number(n) for n in value.shape], value.dtype))
+        )
         return parameters[-1]
 
     operands = [stand_in(argument) for argument in arguments]

@@ -58,7 +58,9 @@ def _matmul(site: Site, a: Tensor, b: Tensor) -> Tensor:
         batch = site.sizes.broadcast(*(shaping.full(t.shape[:-2], 0, "bool") for t in (left, right)))[0].shape
         left, right = (site.sizes.expand(t, [*batch, *t.shape[-2:]]) for t in (left, right))
     product = matmul(left, right)
-    return shaping.reshape(product, [*product.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())])
+    return shaping.reshape(
+        product, [*product.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())]
+    )
 
 
 @lowers("outer")
@@ -74,7 +76,9 @@ def _labels(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[list[str]
         before, dots, after = text.partition("...")
         return [*before, *(str(n) for n in range(hidden, 0, -1) if dots), *after]
 
-    inputs = [spell(text, len(t.shape) - len(text) + 3) for text, t in zip(given.split(","), operands, strict=True)]
+    inputs = [
+        spell(text, len(t.shape) - len(text) + 3) for text, t in zip(given.split(","), operands, strict=True)
+    ]
     every = [label for labels in inputs for label in labels]
     once = "".join(sorted(label for label in every if label.isalpha() and every.count(label) == 1))
     hidden = max((int(label) for label in every if label.isdigit()), default=0)
@@ -89,18 +93,25 @@ def _einsum(site: Site, operands: Sequence[Tensor]) -> Tensor:
         for label, size in zip(labels, tensor.shape, strict=True):
             both = (shaping.full([n], 0, "bool") for n in (sizes.get(label, ONE), size))
             sizes[label] = site.sizes.broadcast(*both)[0].shape[0]
-    terms = [(site.sizes.expand(t, [sizes[x] for x in labels]), labels) for t, labels in zip(operands, inputs, strict=True)]
+    terms = [
+        (site.sizes.expand(t, [sizes[x] for x in labels]), labels)
+        for t, labels in zip(operands, inputs, strict=True)
+    ]
 
     def summed(parts: Sequence[tuple[Tensor, list[str]]], kept: list[str]) -> Tensor:
         gone = [x for x in dict.fromkeys(x for _, labels in parts for x in labels) if x not in kept]
 
         def term(at: list[Node], over: Sequence[Node] = ()) -> Node:
             place = dict(zip([*kept, *gone], [*at, *over], strict=True))
-            first, *rest = (cast(t[[place[x] for x in labels]], dtypes.widened(t.dtype)) for t, labels in parts)
+            first, *rest = (
+                cast(t[[place[x] for x in labels]], dtypes.widened(t.dtype)) for t, labels in parts
+            )
             return apply("mul", first, rest[0]) if rest else first
 
         shape = [sizes[x] for x in kept]
-        return shaping.astype(reduce("add", shape, [sizes[x] for x in gone], term) if gone else compute(shape, term), site.dtype)
+        return shaping.astype(
+            reduce("add", shape, [sizes[x] for x in gone], term) if gone else compute(shape, term), site.dtype
+        )
 
     def packed(part: tuple[Tensor, list[str]], *groups: list[str]) -> Tensor:
         arranged = summed([part], [label for group in groups for label in group])
@@ -111,7 +122,9 @@ def _einsum(site: Site, operands: Sequence[Tensor]) -> Tensor:
         later = {*output, *(x for _, labels in terms for x in labels)}
         shared = [x for x in dict.fromkeys(left[1]) if x in right[1]]
         batch, inner = [x for x in shared if x in later], [x for x in shared if x not in later]
-        rows, columns = ([x for x in dict.fromkeys(p[1]) if x in later and x not in shared] for p in (left, right))
+        rows, columns = (
+            [x for x in dict.fromkeys(p[1]) if x in later and x not in shared] for p in (left, right)
+        )
         kept = [*batch, *rows, *columns]
         if inner and rows and columns:
             product = matmul(packed(left, batch, rows, inner), packed(right, batch, inner, columns))
@@ -138,7 +151,9 @@ def _segments(starts: Tensor, length: Node) -> Tensor:
     """The number of the sequence that each position is in."""
 
     def has_begun(at: list[Node], over: list[Node]) -> Node:
-        return cast(apply("le", cast(starts[[index.add(over[0], 1)]], "int64"), cast(at[0], "int64")), "int64")
+        return cast(
+            apply("le", cast(starts[[index.add(over[0], 1)]], "int64"), cast(at[0], "int64")), "int64"
+        )
 
     return reduce("add", [length], [index.maximum(index.sub(starts.shape[0], 2), 0)], has_begun)
 
@@ -170,21 +185,33 @@ def _attention(site: Site, *operands: Tensor) -> Tensor:
     else:
         allowed = compute([queries, keys], lambda at: _allowed(site, at[0], at[1], queries, keys))
     is_plain = site.name == "nn.attention" and site.attrs.window_size is None
-    is_causal = is_plain and (site.attrs.causal_mask == "TopLeft" or bool(site.attrs.causal_mask and queries is keys))
+    is_causal = is_plain and (
+        site.attrs.causal_mask == "TopLeft" or bool(site.attrs.causal_mask and queries is keys)
+    )
     bias = shaping.full([queries, keys], 0, q.dtype)
     if site.name == "nn.attention_bias":
         bias = site.sizes.expand(shaping.astype(operands[3], q.dtype), [batch, heads, queries, keys])
-    mask = broadcasting(lambda b, keep: scalar.select(keep, b, -math.inf), bias, allowed) if site.attrs.causal_mask or len(operands) > 4 else bias
+    mask = (
+        broadcasting(lambda b, keep: scalar.select(keep, b, -math.inf), bias, allowed)
+        if site.attrs.causal_mask or len(operands) > 4
+        else bias
+    )
     needs_mask = not is_causal and (len(operands) > 3 or site.attrs.causal_mask is not None)
-    call = Call("aten::scaled_dot_product_attention", [q, k, v, mask if needs_mask else None, 0.0, is_causal, scale, heads is not shared_heads])
+    call = Call(
+        "aten::scaled_dot_product_attention",
+        [q, k, v, mask if needs_mask else None, 0.0, is_causal, scale, heads is not shared_heads],
+    )
 
     def pullback(gradient: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Through the plain formula, which holds the whole matrix of scores."""
         group = index.div(heads, shared_heads) if heads is not shared_heads else ONE
-        own_k, own_v = (
-            shaping.reshape(compute([batch, shared_heads, group, *t.shape[2:]], lambda at, t=t: t[at[:2] + at[3:]]), [batch, heads, *t.shape[2:]])  # type: ignore[misc]
-            for t in (wide(k), wide(v))
-        )
+
+        def for_each_head(shared: Tensor) -> Tensor:
+            rest = shared.shape[2:]
+            copies = compute([batch, shared_heads, group, *rest], lambda at: shared[at[:2] + at[3:]])
+            return shaping.reshape(copies, [batch, heads, *rest])
+
+        own_k, own_v = for_each_head(wide(k)), for_each_head(wide(v))
         products = matmul(wide(q), shaping.transpose(own_k))
         factor = apply("rsqrt", cast(depth, products.dtype)) if scale is None else scale
         scores = broadcasting(lambda p, m: apply("add", apply("mul", p, factor), m), products, wide(mask))

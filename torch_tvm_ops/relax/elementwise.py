@@ -73,7 +73,27 @@ def _selu(x: Node) -> Node:
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     **{
         name: _on_floats(name)
-        for name in "acos acosh asin asinh atan atan2 atanh cos cosh erf exp log rsqrt sigmoid sin sinh sqrt tan tanh".split()
+        for name in [
+            "acos",
+            "acosh",
+            "asin",
+            "asinh",
+            "atan",
+            "atan2",
+            "atanh",
+            "cos",
+            "cosh",
+            "erf",
+            "exp",
+            "log",
+            "rsqrt",
+            "sigmoid",
+            "sin",
+            "sinh",
+            "sqrt",
+            "tan",
+            "tanh",
+        ]
     },
     **{name: _rounding(name) for name in ("ceil", "floor", "trunc")},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
@@ -129,7 +149,9 @@ def _integer_power(base: Node, exponent: Node) -> Node:
     result, square = cast(1, base.dtype), base
     for bit in range(8 * dtypes.DTYPES[base.dtype].size - (not base.dtype.startswith("u"))):
         if exponent.op != "const":
-            result = select(apply("ne", apply("and", exponent, 1 << bit), 0), apply("mul", result, square), result)
+            result = select(
+                apply("ne", apply("and", exponent, 1 << bit), 0), apply("mul", result, square), result
+            )
         elif exponent.attr >> bit & 1:
             result = apply("mul", result, square)
         square = apply("mul", square, square)
@@ -181,14 +203,18 @@ def _clip(site: Site, x: Tensor, low: Node, high: Node) -> Any:
 
 @lowers("nn.leakyrelu")
 def _leaky_relu(site: Site, x: Tensor) -> Any:
-    return pointwise(site, lambda v: select(apply("lt", 0, v), v, apply("mul", v, float(site.attrs.alpha))), x)
+    return pointwise(
+        site, lambda v: select(apply("lt", 0, v), v, apply("mul", v, float(site.attrs.alpha))), x
+    )
 
 
 @lowers("nn.prelu")
 def _prelu(site: Site, x: Tensor, slope: Tensor) -> Tensor:
     axis, x = axis_of(site.attrs.axis, x), wide(x)
     slope = site.sizes.expand(shaping.reshape(wide(slope), [slope.size]), [x.shape[axis]])
-    return compute(x.shape, lambda at: select(apply("lt", 0, x[at]), x[at], apply("mul", x[at], slope[[at[axis]]])))
+    return compute(
+        x.shape, lambda at: select(apply("lt", 0, x[at]), x[at], apply("mul", x[at], slope[[at[axis]]]))
+    )
 
 
 @lowers("nn.softplus")

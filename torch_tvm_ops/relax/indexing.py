@@ -17,7 +17,9 @@ Update = Callable[[list[Node]], tuple[Sequence[Node], Node]]
 
 def _place(value: Node, size: Node) -> Node:
     value = cast(value, "int64")
-    return scalar.checked(select(apply("lt", value, 0), apply("add", value, cast(size, "int64")), value), size)
+    return scalar.checked(
+        select(apply("lt", value, 0), apply("add", value, cast(size, "int64")), value), size
+    )
 
 
 def _static(size: Node, what: str) -> int:
@@ -33,7 +35,9 @@ def _take(site: Site, x: Tensor, indices: Tensor | Node) -> Tensor:
     size, inner = x.shape[axis], indices.shape if isinstance(indices, Tensor) else ()
 
     def element(at: list[Node]) -> Node:
-        value = cast(indices[at[axis : axis + len(inner)]] if isinstance(indices, Tensor) else indices, "int64")
+        value = cast(
+            indices[at[axis : axis + len(inner)]] if isinstance(indices, Tensor) else indices, "int64"
+        )
         limit = cast(size, "int64")
         is_inside = scalar.all_of(apply("le", 0, value), apply("lt", value, limit))
         if mode == "wrap":
@@ -41,7 +45,11 @@ def _take(site: Site, x: Tensor, indices: Tensor | Node) -> Tensor:
         elif mode == "clip":
             value = apply("max", apply("min", value, apply("sub", limit, 1)), 0)
         taken = x[[*at[:axis], _place(value, size), *at[axis + len(inner) :]]]
-        return scalar.choose(is_inside, taken, math.nan if dtypes.is_float(x.dtype) else 0) if mode == "nan" else taken
+        return (
+            scalar.choose(is_inside, taken, math.nan if dtypes.is_float(x.dtype) else 0)
+            if mode == "nan"
+            else taken
+        )
 
     return compute([*x.shape[:axis], *inner, *x.shape[axis + 1 :]], element)
 
@@ -55,7 +63,9 @@ def _fit_inside(site: Site, indices: Tensor, x: Tensor, skipped: int | None) -> 
 @lowers("gather_elements")
 def _gather_elements(site: Site, x: Tensor, indices: Tensor) -> Tensor:
     _fit_inside(site, indices, x, axis := axis_of(site.attrs.axis, x))
-    return compute(indices.shape, lambda at: x[shaping.replaced(at, axis, _place(indices[at], x.shape[axis]))])
+    return compute(
+        indices.shape, lambda at: x[shaping.replaced(at, axis, _place(indices[at], x.shape[axis]))]
+    )
 
 
 def _tuples(indices: Tensor, at: Sequence[Node], sizes: Sequence[Node]) -> list[Node]:
@@ -69,10 +79,14 @@ def _gather_nd(site: Site, x: Tensor, indices: Tensor) -> Tensor:
     for own, other in zip(indices.shape[:batch], x.shape, strict=False):
         site.sizes.same(own, other, "the batch axes must match")
     shape = [*indices.shape[:-1], *x.shape[end:]]
-    return compute(shape, lambda at: x[[*at[:batch], *_tuples(indices, at[:outer], x.shape[batch:end]), *at[outer:]]])
+    return compute(
+        shape, lambda at: x[[*at[:batch], *_tuples(indices, at[:outer], x.shape[batch:end]), *at[outer:]]]
+    )
 
 
-def _advanced(site: Site, x: Tensor, indices: Sequence[Tensor]) -> tuple[list[Node], Callable[[list[Node]], list[Node]]]:
+def _advanced(
+    site: Site, x: Tensor, indices: Sequence[Tensor]
+) -> tuple[list[Node], Callable[[list[Node]], list[Node]]]:
     """The shape of x[indices], and the element of x at each point of it."""
     if any(tensor.dtype == "bool" for tensor in indices):
         raise Unsupported("an index is a mask; take its R.nonzero first")
@@ -80,7 +94,10 @@ def _advanced(site: Site, x: Tensor, indices: Sequence[Tensor]) -> tuple[list[No
     outer = len(indices[0].shape)
 
     def element(at: list[Node]) -> list[Node]:
-        return [*(_place(t[at[:outer]], size) for t, size in zip(indices, x.shape, strict=False)), *at[outer:]]
+        return [
+            *(_place(t[at[:outer]], size) for t, size in zip(indices, x.shape, strict=False)),
+            *at[outer:],
+        ]
 
     return [*indices[0].shape, *x.shape[len(indices) :]], element
 
@@ -106,7 +123,11 @@ def _scatter(how: str, x: Tensor, over: Sequence[Node], update: Update) -> Tenso
     if how != "mean":
         return result
     counts = scatter("add", shaping.full(x.shape, 1, dtype), over, lambda at: (update(at)[0], cast(1, dtype)))
-    divide = (lambda a, b: apply("divide", a, b)) if dtypes.is_float(dtype) else lambda a, b: scalar.divide(a, b, True)[0]
+    divide = (
+        (lambda a, b: apply("divide", a, b))
+        if dtypes.is_float(dtype)
+        else lambda a, b: scalar.divide(a, b, True)[0]
+    )
     return shaping.each(divide, result, counts)
 
 
@@ -124,7 +145,9 @@ def _scatter_elements(site: Site, x: Tensor, indices: Tensor, updates: Tensor) -
 @lowers("scatter_nd")
 def _scatter_nd(site: Site, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     outer, depth = len(indices.shape) - 1, _static(indices.shape[-1], "the last axis of the indices")
-    updates = site.sizes.conform(updates, [*indices.shape[:-1], *x.shape[depth:]], "each index needs an update")
+    updates = site.sizes.conform(
+        updates, [*indices.shape[:-1], *x.shape[depth:]], "each index needs an update"
+    )
 
     def update(at: list[Node]) -> tuple[Sequence[Node], Node]:
         return [*_tuples(indices, at[:outer], x.shape[:depth]), *at[outer:]], updates[at]
@@ -136,7 +159,9 @@ def _scatter_nd(site: Site, x: Tensor, indices: Tensor, updates: Tensor) -> Tens
 def _index_put(site: Site, x: Tensor, indices: Sequence[Tensor] | Tensor, values: Tensor) -> Tensor:
     shape, element = _advanced(site, x, [indices] if isinstance(indices, Tensor) else indices)
     values = site.sizes.expand(values, shape)
-    return _scatter("add" if site.attrs.accumulate else "update", x, shape, lambda at: (element(at), values[at]))
+    return _scatter(
+        "add" if site.attrs.accumulate else "update", x, shape, lambda at: (element(at), values[at])
+    )
 
 
 @lowers("multinomial_from_uniform")

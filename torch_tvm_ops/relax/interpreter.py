@@ -1,6 +1,7 @@
 """Runs through a Relax function's bindings, making graph tensors for its values."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,25 @@ from .sizes import Sizes, Unsupported
 MAX_CALL_DEPTH = 32
 # Operators that are refused, and why. docs/relax.md lists them.
 REFUSED = {
-    **dict.fromkeys(("call_py_func", "call_pure_packed", "call_inplace_packed", "call_builtin_with_ctx"), "it calls into TVM's or Python's runtime; wrap the code in an op and pass it in `externs`"),
-    **dict.fromkeys(("make_closure", "invoke_closure", "invoke_pure_closure"), "closures need TVM's virtual machine"),
+    **dict.fromkeys(
+        ("call_py_func", "call_pure_packed", "call_inplace_packed", "call_builtin_with_ctx"),
+        "it calls into TVM's or Python's runtime; wrap the code in an op and pass it in `externs`",
+    ),
+    **dict.fromkeys(
+        ("make_closure", "invoke_closure", "invoke_pure_closure"), "closures need TVM's virtual machine"
+    ),
     **dict.fromkeys(("print", "assert_op"), "it would wait for the GPU"),
-    **dict.fromkeys(("vision.all_class_non_max_suppression", "vision.non_max_suppression", "vision.get_valid_counts"), "TVM has only serial CPU code for it"),
-}  # fmt: skip
+    **dict.fromkeys(
+        ("vision.all_class_non_max_suppression", "vision.non_max_suppression", "vision.get_valid_counts"),
+        "TVM has only serial CPU code for it",
+    ),
+}
 
 
 class Interpreter:
-    def __init__(self, sizes: Sizes, module: Any, externs: Mapping[str, Any], fast_math: bool, depth: int = 0) -> None:
+    def __init__(
+        self, sizes: Sizes, module: Any, externs: Mapping[str, Any], fast_math: bool, depth: int = 0
+    ) -> None:
         self._sizes, self._module, self._externs = sizes, module, externs
         self._fast_math, self._depth = fast_math, depth
         self._is_generated = False  # by TVM's legalization, and not written by the user
@@ -37,7 +48,9 @@ class Interpreter:
 
     def run(self, function: Any, arguments: Sequence[Any]) -> Any:
         self._sizes.operator = self._sizes.operator or "the arguments"
-        pairs = sorted(zip(function.params, arguments, strict=True), key=lambda pair: not isinstance(pair[1], Node))
+        pairs = sorted(
+            zip(function.params, arguments, strict=True), key=lambda pair: not isinstance(pair[1], Node)
+        )
         for parameter, argument in pairs:
             self._learn(parameter.ty, argument)
             if isinstance(argument, Node):
@@ -46,7 +59,9 @@ class Interpreter:
             self._bind(parameter, self._match(parameter.ty, argument))
         return self._value(function.body)
 
-    def _nested(self, module: Any, function: Any, arguments: Sequence[Any], is_generated: bool = False) -> Any:
+    def _nested(
+        self, module: Any, function: Any, arguments: Sequence[Any], is_generated: bool = False
+    ) -> Any:
         if self._depth >= MAX_CALL_DEPTH:
             raise Unsupported(f"functions call each other more than {MAX_CALL_DEPTH} deep, or recursively")
         inner = Interpreter(self._sizes, module, self._externs, self._fast_math, self._depth + 1)
@@ -103,7 +118,9 @@ class Interpreter:
             return self._either(as_tensor(self._value(source.cond)), source.true_branch, source.false_branch)
         if isinstance(source, ir.GenericConst) and isinstance(source.ty, relax.TensorType):
             return _constant(source)
-        if isinstance(source, ir.Call) and not str(getattr(source.op, "name", "")).startswith(("tirx.", "prim.")):
+        if isinstance(source, ir.Call) and not str(getattr(source.op, "name", "")).startswith(
+            ("tirx.", "prim.")
+        ):
             return self._call(source)
         if ir.is_prim_expr(source):
             return self._scalars.value(source)
@@ -113,13 +130,19 @@ class Interpreter:
         source = binding.value
         name = "R.match_cast" if isinstance(binding, relax.MatchCast) else "a binding"
         if isinstance(source, ir.Call):
-            name = "R." + str(source.op.name).removeprefix("relax.") if isinstance(source.op, ir.Op) else "a call"
+            name = (
+                "R." + str(source.op.name).removeprefix("relax.")
+                if isinstance(source.op, ir.Op)
+                else "a call"
+            )
         if not self._is_generated:
             self._sizes.operator = name
         mark = shaping.full((), 0, "bool").serial
         try:
             value = self._value(source)
-            self._bind(binding.var, self._match(binding.ty, value) if isinstance(binding, relax.MatchCast) else value)
+            self._bind(
+                binding.var, self._match(binding.ty, value) if isinstance(binding, relax.MatchCast) else value
+            )
         except (Unsupported, Irregular) as why:
             if self._is_generated:
                 raise
@@ -139,8 +162,15 @@ class Interpreter:
         def merge(a: Any, b: Any) -> Any:
             if isinstance(a, tuple) and not isinstance(a, Shape):
                 return tuple(map(merge, a, b))
-            b = self._sizes.conform(as_tensor(b), as_tensor(a).shape, "both branches of an `if` must give one shape")
-            return broadcasting(lambda x, y, c: scalar.choose(scalar.cast(c, "bool"), x, y), as_tensor(a), b, shaping.reshape(condition, []))
+            b = self._sizes.conform(
+                as_tensor(b), as_tensor(a).shape, "both branches of an `if` must give one shape"
+            )
+            return broadcasting(
+                lambda x, y, c: scalar.choose(scalar.cast(c, "bool"), x, y),
+                as_tensor(a),
+                b,
+                shaping.reshape(condition, []),
+            )
 
         return merge(self._value(yes), self._value(no))
 
@@ -148,7 +178,9 @@ class Interpreter:
         if isinstance(call.op, ir.GlobalVar) and isinstance(self._module[call.op], relax.Function):
             return self._nested(self._module, self._module[call.op], [self._value(arg) for arg in call.args])
         if not isinstance(call.op, ir.Op):
-            raise Unsupported("only Relax functions can be called directly; use R.call_tir or R.call_dps_packed")
+            raise Unsupported(
+                "only Relax functions can be called directly; use R.call_tir or R.call_dps_packed"
+            )
         name = str(call.op.name).removeprefix("relax.")
         if name in REFUSED:
             raise Unsupported(REFUSED[name])
@@ -160,7 +192,10 @@ class Interpreter:
         if name in LOWERINGS:
             return _typed(LOWERINGS[name](Site(name, call.attrs, call.ty, self._sizes), *arguments), call.ty)
         try:
-            return _typed(calls.legalized(call, arguments, lambda *given: self._nested(*given, is_generated=True)), call.ty)
+            return _typed(
+                calls.legalized(call, arguments, partial(self._nested, is_generated=True)),
+                call.ty,
+            )
         except CompileError:
             raise
         except (RuntimeError, ValueError, TypeError, AssertionError, AttributeError) as error:
@@ -170,18 +205,39 @@ class Interpreter:
         callee, given = call.args[0], [part for arg in call.args[1:] for part in self._value(arg)]
         declared = call.ty_args[0]
         types = list(declared.fields) if isinstance(declared, ir.TupleType) else [declared]
-        shapes = [self._declared_sizes(part) or self._value(part.shape) if part.ndim else () for part in types]
-        outputs = [lift.Output(str(t.dtype), s if isinstance(s, Shape) else self._shape(s)) for t, s in zip(types, shapes, strict=True)]
+        shapes = [
+            self._declared_sizes(part) or self._value(part.shape) if part.ndim else () for part in types
+        ]
+        outputs = [
+            lift.Output(str(t.dtype), s if isinstance(s, Shape) else self._shape(s))
+            for t, s in zip(types, shapes, strict=True)
+        ]
         label = callee.name_hint if isinstance(callee, ir.GlobalVar) else str(callee.global_symbol)
         self._sizes.operator = self._sizes.operator if self._is_generated else f"R.{name}({label})"
         if name == "call_dps_packed" and label in self._externs:
             results = calls.call_op(self._externs[label].name, self._externs[label].signature, given, outputs)
-        elif self._module is not None and label in self._module and isinstance(self._module[label], tirx.PrimFunc):
+        elif (
+            self._module is not None
+            and label in self._module
+            and isinstance(self._module[label], tirx.PrimFunc)
+        ):
             places = call.attrs.inplace_indices if name == "call_tir_inplace" else [-1] * len(outputs)
-            wanted = [int(place) if place >= 0 else output for place, output in zip(places, outputs, strict=True)]
-            results = calls.call_tir(self._sizes, self._module[label], self._module, given, wanted, self._is_generated, self._fast_math)
+            wanted = [
+                int(place) if place >= 0 else output for place, output in zip(places, outputs, strict=True)
+            ]
+            results = calls.call_tir(
+                self._sizes,
+                self._module[label],
+                self._module,
+                given,
+                wanted,
+                self._is_generated,
+                self._fast_math,
+            )
         else:
-            raise Unsupported(f"{label!r} is not in `externs`, which has: {', '.join(self._externs) or 'nothing'}")
+            raise Unsupported(
+                f"{label!r} is not in `externs`, which has: {', '.join(self._externs) or 'nothing'}"
+            )
         return tuple(results) if isinstance(declared, ir.TupleType) else results[0]
 
 

@@ -94,14 +94,18 @@ def _flip(site: Site, x: Tensor) -> Tensor:
 
 def _concat(site: Site, parts: Sequence[Tensor], axis: int) -> Tensor:
     shapes = (shaping.replaced(parts[0].shape, axis, part.shape[axis]) for part in parts)
-    parts = [site.sizes.conform(p, s, "the other axes must match") for p, s in zip(parts, shapes, strict=True)]
+    parts = [
+        site.sizes.conform(p, s, "the other axes must match") for p, s in zip(parts, shapes, strict=True)
+    ]
 
     def element(at: list[Node], among: Sequence[Tensor], start: Node) -> Node:
         if len(among) == 1:
             return among[0][shaping.replaced(at, axis, index.sub(at[axis], start))]
         left, right = among[: len(among) // 2], among[len(among) // 2 :]
         middle = index.add(start, *(index.opaque(part.shape[axis]) for part in left))
-        return scalar.choose(index.less(at[axis], middle), element(at, left, start), element(at, right, middle))
+        return scalar.choose(
+            index.less(at[axis], middle), element(at, left, start), element(at, right, middle)
+        )
 
     total = index.add(*(part.shape[axis] for part in parts))
     return compute(shaping.replaced(parts[0].shape, axis, total), lambda at: element(at, parts, ZERO))
@@ -136,7 +140,9 @@ def _bound(value: Node, size: Node, low: int) -> Node:
     if index.is_nonnegative(value):
         return value if _is_at_most(value, high) else index.minimum(value, high)
     wrapped = index.add(value, size if known is not None else index.mul(size, index.host("<", value, 0)))
-    return index.maximum(wrapped, low) if known is not None else index.minimum(index.maximum(wrapped, low), high)
+    return (
+        index.maximum(wrapped, low) if known is not None else index.minimum(index.maximum(wrapped, low), high)
+    )
 
 
 def slice_range(site: Site, size: Node, begin: Node, end: Node, step: Node) -> tuple[Node, Node]:
@@ -152,13 +158,18 @@ def slice_range(site: Site, size: Node, begin: Node, end: Node, step: Node) -> t
     if step.op == "const":
         return going(1 if step.attr > 0 else -1)
     forward, backward = index.host(">", step, 0), index.host("<", step, 0)
-    first, length = (index.add(index.mul(forward, a), index.mul(backward, b)) for a, b in zip(going(1), going(-1), strict=True))
+    first, length = (
+        index.add(index.mul(forward, a), index.mul(backward, b))
+        for a, b in zip(going(1), going(-1), strict=True)
+    )
     return first, length
 
 
 def sliced(x: Tensor, axis: int, first: Node, length: Node, step: index.Index = 1) -> Tensor:
     shape = shaping.replaced(x.shape, axis, length)
-    return compute(shape, lambda at: x[shaping.replaced(at, axis, index.add(first, index.mul(at[axis], step)))])
+    return compute(
+        shape, lambda at: x[shaping.replaced(at, axis, index.add(first, index.mul(at[axis], step)))]
+    )
 
 
 def _slice(site: Site, x: Tensor, axes: Sequence[int], *ends: Sequence[Node]) -> Tensor:
@@ -183,7 +194,9 @@ def _slice_scatter(site: Site, x: Tensor, source: Tensor, *ends: Node) -> Tensor
     axis, (begin, end, step) = axis_of(site.attrs.axis, x), map(position, ends)
     site.sizes.require(">", step, 0, "the step must be positive")
     first, length = slice_range(site, x.shape[axis], begin, end, step := site.sizes.extent(step))
-    source = site.sizes.conform(source, shaping.replaced(x.shape, axis, length), "the source must fill the slice")
+    source = site.sizes.conform(
+        source, shaping.replaced(x.shape, axis, length), "the source must fill the slice"
+    )
 
     def element(at: list[Node]) -> Node:
         place, rest = index.divmod_(index.sub(at[axis], first), step)
@@ -209,7 +222,9 @@ def _split(site: Site, x: Tensor) -> tuple[Tensor, ...]:
 def _repeat(site: Site, x: Tensor) -> Tensor:
     x = shaping.reshape(x, [x.size]) if site.attrs.axis is None else x
     axis, times = axis_of(site.attrs.axis or 0, x), int(site.attrs.repeats)
-    copies = compute([*x.shape[: axis + 1], times, *x.shape[axis + 1 :]], lambda at: x[at[: axis + 1] + at[axis + 2 :]])
+    copies = compute(
+        [*x.shape[: axis + 1], times, *x.shape[axis + 1 :]], lambda at: x[at[: axis + 1] + at[axis + 2 :]]
+    )
     return shaping.reshape(copies, shaping.replaced(x.shape, axis, index.product([x.shape[axis], times])))
 
 
@@ -230,7 +245,9 @@ def _pixel_shuffle(site: Site, x: Tensor) -> Tensor:
     site.sizes.same(channels, index.mul(kept, factor**2), "the factor's square must divide the channels")
     split = shaping.reshape(x, [*batch, kept, factor, factor, height, width])
     moved = shaping.permute(split, [*range(rank), *(rank + axis for axis in (0, 3, 1, 4, 2))])
-    return shaping.reshape(moved, [*batch, kept, index.product([height, factor]), index.product([width, factor])])
+    return shaping.reshape(
+        moved, [*batch, kept, index.product([height, factor]), index.product([width, factor])]
+    )
 
 
 @lowers("tril", "triu")
@@ -256,7 +273,9 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]], mode: str = "constant", fi
         places = [index.sub(i, before) for i, (before, _) in zip(at, widths, strict=True)]
         triples = list(zip(places, x.shape, map(any, widths), strict=True))
         value = x[[source(place, size) if is_padded else place for place, size, is_padded in triples]]
-        inside = scalar.all_of(*(scalar.inside(place, size) for place, size, is_padded in triples if is_padded))
+        inside = scalar.all_of(
+            *(scalar.inside(place, size) for place, size, is_padded in triples if is_padded)
+        )
         return scalar.choose(inside, value, fill) if mode == "constant" else value
 
     shape = [index.add(size, *width) for size, width in zip(x.shape, widths, strict=True)]
@@ -268,9 +287,13 @@ def _pad(site: Site, x: Tensor) -> Tensor:
     flat, mode = integers(site.attrs.pad_width), str(site.attrs.pad_mode)
     widths = list(zip(flat[::2], flat[1::2], strict=True))
     if len(widths) != len(x.shape) or mode not in ("constant", "reflect", "replicate", "circular"):
-        raise Unsupported("it needs two widths for each axis, and a mode of constant, reflect, replicate or circular")
+        raise Unsupported(
+            "it needs two widths for each axis, and a mode of constant, reflect, replicate or circular"
+        )
     for size, width in zip(x.shape, widths, strict=True):
         site.sizes.extent(index.add(size, *width))
         if mode != "constant" and max(width) > 0:
-            site.sizes.require(">", size, max(width) if mode == "reflect" else 0, f"the axis is too short to {mode}-pad")
+            site.sizes.require(
+                ">", size, max(width) if mode == "reflect" else 0, f"the axis is too short to {mode}-pad"
+            )
     return pad(x, widths, mode, float(site.attrs.pad_value))

@@ -17,7 +17,7 @@ def softmax(x: Tensor, axes: Sequence[int], is_log: bool = False) -> Tensor:
     total = shaping.fold("add", powers, axes)
     if is_log:
         return broadcasting(lambda v, s: apply("sub", v, apply("log", s)), shifted, total)
-    return broadcasting(lambda e, s: apply("mul", e, apply("divide", 1, s)), powers, total)
+    return broadcasting(lambda e, s: apply("mul", e, apply("normalizer", s)), powers, total)
 
 
 @lowers("nn.softmax", "nn.log_softmax")
@@ -27,7 +27,9 @@ def _softmax(site: Site, x: Tensor) -> Tensor:
 
 def _along(site: Site, parameter: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     """A parameter over some of x's axes, with size 1 along the others."""
-    parameter = site.sizes.conform(parameter, [x.shape[axis] for axis in axes], "a parameter must match its axes")
+    parameter = site.sizes.conform(
+        parameter, [x.shape[axis] for axis in axes], "a parameter must match its axes"
+    )
     parameter = shaping.astype(parameter, x.dtype)
     shape = [size if axis in axes else index.ONE for axis, size in enumerate(x.shape)]
     return compute(shape, lambda at: parameter[[at[axis] for axis in axes]])
@@ -60,7 +62,9 @@ def _rms_norm(site: Site, x: Tensor, weight: Tensor) -> Tensor:
     axes, x = [axis_of(axis, x) for axis in site.attrs.axes], wide(x)
     square = mean(shaping.each(lambda v: apply("mul", v, v), x), axes)
     scale = shaping.each(lambda v: apply("rsqrt", apply("add", v, float(site.attrs.epsilon))), square)
-    return broadcasting(lambda v, s, w: apply("mul", apply("mul", v, s), w), x, scale, _along(site, weight, x, axes))
+    return broadcasting(
+        lambda v, s, w: apply("mul", apply("mul", v, s), w), x, scale, _along(site, weight, x, axes)
+    )
 
 
 @lowers("nn.instance_norm")
@@ -75,7 +79,10 @@ def _group_norm(site: Site, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     members = index.div(x.shape[channel], groups)
     site.sizes.same(x.shape[channel], index.mul(members, groups), "the groups must divide the channels")
     grouped = shaping.reshape(wide(x), [*x.shape[:channel], groups, members, *x.shape[channel + 1 :]])
-    axes = [channel + 1, *(axis + (axis > channel) for axis in axes_of(site.attrs.axes, x) if axis != channel)]
+    axes = [
+        channel + 1,
+        *(axis + (axis > channel) for axis in axes_of(site.attrs.axes, x) if axis != channel),
+    ]
     return _affine(site, shaping.reshape(_normalize(site, grouped, axes), x.shape), gamma, beta, [channel])
 
 
@@ -88,10 +95,14 @@ def _batch_norm(site: Site, x: Tensor, gamma: Tensor, beta: Tensor, *moving: Ten
     axes, momentum = [axis for axis in range(len(x.shape)) if axis != channel], float(site.attrs.momentum)
     seen_center = mean(x, axes)
     seen_spread, total = variance(x, seen_center, axes), count(x, axes, x.dtype)
-    unbiased = shaping.each(lambda v: apply("mul", v, apply("divide", total, apply("sub", total, 1))), seen_spread)
+    unbiased = shaping.each(
+        lambda v: apply("mul", v, apply("divide", total, apply("sub", total, 1))), seen_spread
+    )
 
     def updated(old: Tensor, new: Tensor) -> Tensor:
-        mixed = shaping.each(lambda a, b: apply("add", apply("mul", a, 1 - momentum), apply("mul", b, momentum)), old, new)
+        mixed = shaping.each(
+            lambda a, b: apply("add", apply("mul", a, 1 - momentum), apply("mul", b, momentum)), old, new
+        )
         return shaping.reshape(mixed, [x.shape[channel]])
 
     output = _affine(site, _standardize(site, x, seen_center, seen_spread), gamma, beta, [channel])
@@ -117,8 +128,14 @@ def _cross_entropy(site: Site, predictions: Tensor, labels: Tensor) -> Tensor:
 def _nll_loss(site: Site, predictions: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
     x, axis = wide(predictions), min(1, len(predictions.shape) - 1)
     classes = x.shape[axis]
-    targets = site.sizes.conform(targets, [*x.shape[:axis], *x.shape[axis + 1 :]], "each prediction needs a target")
-    weights = shaping.full([classes], 1, x.dtype) if weights is None else site.sizes.conform(wide(weights), [classes])
+    targets = site.sizes.conform(
+        targets, [*x.shape[:axis], *x.shape[axis + 1 :]], "each prediction needs a target"
+    )
+    weights = (
+        shaping.full([classes], 1, x.dtype)
+        if weights is None
+        else site.sizes.conform(wide(weights), [classes])
+    )
 
     def picked(at: list[Node], is_loss: bool) -> Node:
         target = cast(targets[at], "int64")
@@ -134,5 +151,9 @@ def _nll_loss(site: Site, predictions: Tensor, targets: Tensor, weights: Tensor 
     everything, origin = range(len(targets.shape)), [0] * len(targets.shape)
     total = shaping.fold("add", losses, everything)[origin]
     if site.attrs.reduction == "mean":
-        total = apply("divide", total, shaping.fold("add", compute(targets.shape, lambda at: picked(at, False)), everything)[origin])
+        total = apply(
+            "divide",
+            total,
+            shaping.fold("add", compute(targets.shape, lambda at: picked(at, False)), everything)[origin],
+        )
     return compute((), lambda _: total)

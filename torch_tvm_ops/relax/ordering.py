@@ -75,7 +75,10 @@ def _median_of_all(x: Tensor) -> Tensor:
     def pullback(gradient: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         ties = broadcasting(lambda v, m: cast(apply("eq", v, m), gradient.dtype), x, middle)
         number = shaping.fold("add", ties, range(len(x.shape)))
-        yield x, broadcasting(lambda tie, g, n: apply("mul", tie, apply("divide", g, n)), ties, gradient, number)
+        yield (
+            x,
+            broadcasting(lambda tie, g, n: apply("mul", tie, apply("divide", g, n)), ties, gradient, number),
+        )
 
     call.pullback = pullback
     return middle
@@ -92,7 +95,7 @@ def _nonzero(site: Site, x: Tensor) -> Tensor:
     """Relax has a row for each axis, where torch has a column."""
     x = _orderable(x) if x.dtype != "bool" else x
     call = Call("aten::nonzero", [x if x.shape else shaping.reshape(x, [1])])
-    shape = [max(len(x.shape), 1), site.sizes.measure(call)]
+    shape = [index.of(max(len(x.shape), 1)), site.sizes.measure(call)]
     return site.sizes.measured(call.returns("int64", shape, order=[1, 0]))
 
 
@@ -108,13 +111,22 @@ def _unique(site: Site, x: Tensor, is_sorted: Node, *options: Node) -> Any:
     values: Tensor = site.sizes.measured(call.returns(x.dtype, shaping.replaced(x.shape, axis, number)))
     inverse, counts = call.returns("int64", [x.shape[axis]]), call.returns("int64", [number])
     unseen = shaping.full([number], scalar.identity("min", "int64"), "int64")
-    first = scatter("min", unseen, inverse.shape, lambda at: ([cast(inverse[at], INDEX)], cast(at[0], "int64")))
+    first = scatter(
+        "min", unseen, inverse.shape, lambda at: ([cast(inverse[at], INDEX)], cast(at[0], "int64"))
+    )
     results: list[Tensor] = [values, first, inverse, counts]
     if not is_sorted.attr:  # in the order of first appearance
         order = _sort(first, 0)[1]
         ranks = _sort(order, 0)[1]
-        results = [_taken(values, axis, order), _taken(first, 0, order), _taken(ranks, 0, inverse), _taken(counts, 0, order)]
-    wanted = [r for r, keep in zip(results, (True, wants_first, wants_inverse, wants_counts), strict=True) if keep]
+        results = [
+            _taken(values, axis, order),
+            _taken(first, 0, order),
+            _taken(ranks, 0, inverse),
+            _taken(counts, 0, order),
+        ]
+    wanted = [
+        r for r, keep in zip(results, (True, wants_first, wants_inverse, wants_counts), strict=True) if keep
+    ]
     return tuple(wanted) if len(wanted) > 1 else wanted[0]
 
 

@@ -38,7 +38,11 @@ def _extreme(site: Site, kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
 @lowers("sum", "prod", "max", "min")
 def _reduce(site: Site, x: Tensor) -> Tensor:
     axes, kind = axes_of(site.attrs.axis, x), _KINDS[site.name]
-    return squeezed(site, _extreme(site, kind, wide(x), axes) if kind == site.name else shaping.fold(kind, wide(x), axes), axes)
+    return squeezed(
+        site,
+        _extreme(site, kind, wide(x), axes) if kind == site.name else shaping.fold(kind, wide(x), axes),
+        axes,
+    )
 
 
 @lowers("mean", "variance", "std")

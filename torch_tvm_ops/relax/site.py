@@ -98,4 +98,6 @@ def count(tensor: Tensor, axes: Iterable[int], dtype: str) -> Node:
 
 def broadcasting(function: Callable[..., Node], full: Tensor, *others: Tensor) -> Tensor:
     """`function` over `full`, and over `others` whose sizes are its own or 1."""
-    return shaping.compute(full.shape, lambda at: function(full[at], *(shaping.spread(t, at) for t in others)))
+    return shaping.compute(
+        full.shape, lambda at: function(full[at], *(shaping.spread(t, at) for t in others))
+    )

@@ -42,7 +42,9 @@ class Sizes:
             self.equal.append((a, b))
         return b if b.op == "const" else a
 
-    def conform(self, tensor: Tensor, shape: Sequence[Node], what: str = "two shapes must be equal") -> Tensor:
+    def conform(
+        self, tensor: Tensor, shape: Sequence[Node], what: str = "two shapes must be equal"
+    ) -> Tensor:
         if len(tensor.shape) != len(shape):
             raise Unsupported(f"{what}, but they have {len(tensor.shape)} and {len(shape)} dimensions")
         for own, wanted in zip(tensor.shape, shape, strict=True):
@@ -119,6 +121,8 @@ class Sizes:
 
         def element(at: list[Node]) -> Node:
             pairs = zip(at[extra:], tensor.shape, is_unsure, strict=True)
-            return shaping.spread(tensor, [index.mul(i, index.host("!=", n, 1)) if unsure else i for i, n, unsure in pairs])
+            return shaping.spread(
+                tensor, [index.mul(i, index.host("!=", n, 1)) if unsure else i for i, n, unsure in pairs]
+            )
 
         return compute(shape, element)

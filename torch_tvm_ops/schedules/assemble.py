@@ -1,15 +1,17 @@
 """Builds a whole graph: fuses it, schedules each group, and hands the kernels to host code."""
 
 import functools
-import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import tvm
 
+from ..errors import CallError
 from ..graph import fusion, index
 from ..graph.fusion import Group
 from ..graph.inlining import Stored, inline
-from ..graph.node import Node, find
+from ..graph.node import INDEX, Node, find
 from ..graph.tensor import Call, Computed, Graph, Input, Reduce, Result, Scatter, Tensor
 from ..spec import expr
 from ..spec.case import Case
@@ -29,11 +31,29 @@ class InPlaceHazard(Exception):
 
 
 def assemble(graph: Graph, case: Case, fast_math: bool) -> Program:
+    """If a rule fails, here or later in a compiler, the plainest rules get their turn: one kernel
+    for each stored tensor, with nothing assumed about sizes."""
+    try:
+        return _assemble(graph, case, fast_math, rules.admits)
+    except (CallError, InPlaceHazard, OSError):
+        raise
+    except Exception as error:
+        program = _assemble(graph, replace(case, general=True), fast_math, lambda *_: False)
+        warnings.warn(
+            f"{case.binding.name} got slower kernels, as its best ones failed: {error}", stacklevel=2
+        )
+        program.case = case
+        return program
+
+
+def _assemble(graph: Graph, case: Case, fast_math: bool, admits: Callable[[Context, Group], bool]) -> Program:
     stored = inline(graph)
-    homes: dict[Tensor, Tensor] = {t: graph.inputs[n] for t, n in stored.operands.items() if n in graph.inputs}
+    homes: dict[Tensor, Tensor] = {
+        t: graph.inputs[n] for t, n in stored.operands.items() if n in graph.inputs
+    }
     context = Context(case, homes=homes)
     context.narrow = case.target.is_cuda and _fits_32_bits(context, stored)
-    items = fusion.fuse(stored, functools.partial(rules.admits, context))
+    items = fusion.fuse(stored, functools.partial(admits, context))
     _check_in_place(items, stored, homes)
     work: list[Kernel | Call] = []
     for item in items:
@@ -42,7 +62,8 @@ def assemble(graph: Graph, case: Case, fast_math: bool) -> Program:
         elif isinstance(item, Group):
             for step in item.steps:
                 step.offset = context.home(step.tensor).offset(step.indices)
-            work += rules.schedule(context, item) if item.steps[0].tensor.size is not index.ZERO else []
+            has_work = any(step.tensor.size is not index.ZERO for step in item.steps)
+            work += rules.schedule(context, item) if has_work else []
         else:
             definition = stored.definitions[item]
             assert isinstance(definition, Scatter) and isinstance(definition.base, Computed)
@@ -69,9 +90,6 @@ def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> str
         return ""
     source = codegen.cuda_source(module, target)
     source = source[source.index('extern "C" __global__') :]
-    for kernel, name in names.items():
-        if kernel.min_blocks > 1:
-            source = re.sub(rf"\) {name}\(", f", {kernel.min_blocks}) {name}(", source)
     header = '#include "prelude.cuh"\n#include "collectives.cuh"\n'
     aliases = "#define uint unsigned int\n#define uchar unsigned char\n#define ushort unsigned short\n"
     program.sources.append(source := f"{header}{aliases}\n{source}")
@@ -85,10 +103,15 @@ def _fits_32_bits(context: Context, stored: Stored) -> bool:
         sizes.append(index.product(axis.args[0] for axis in axes))
         for symbol in find("symbol", *definition.expressions()):
             sizes += [symbol, index.mul(symbol, -1)] if symbol.attr[1] else [symbol]
+        constants = find("const", *definition.expressions())
+        sizes += [index.of(abs(node.attr)) for node in constants if node.dtype == INDEX]
         for polynomial in find("poly", *definition.expressions()):
-            sizes.append(index.bounds(polynomial)[1] or index.ZERO)
+            low, high = (end or index.ZERO for end in index.bounds(polynomial))
+            sizes += [high, index.mul(low, -1), index.of(abs(index.terms(polynomial).get((), 0)))]
             for monomial, scale in polynomial.attr:  # An int argument times anything may be huge.
-                if (len(monomial) > 1 or abs(scale) > 1) and any(a.op == "symbol" and a.attr[1] for a in monomial):
+                if (len(monomial) > 1 or abs(scale) > 1) and any(
+                    a.op == "symbol" and a.attr[1] for a in monomial
+                ):
                     return False
     limits = [size for size in dict.fromkeys(sizes) if not any(_is_bounded_by(size, s) for s in sizes)]
     conditions = [expr.apply("<=", index.to_expr(size), NARROW_LIMIT) for size in limits]
@@ -111,9 +134,13 @@ def _check_in_place(items: Sequence[Group | Tensor], stored: Stored, homes: dict
         if isinstance(item, Group):
             reads = item.reads()
             written = {homes[s.tensor]: s for s in item.steps if s.tensor in homes}
-            own = {home: home.offset(step.indices) for home, step in written.items() if step.role == "element"}
+            own = {
+                home: home.offset(step.indices) for home, step in written.items() if step.role == "element"
+            }
             is_safe = all(r.attr not in written or own.get(r.attr) is r.args[0] for r in reads)
-            is_safe &= not any(s.tensor in homes and homes[s.tensor].size is not s.tensor.size for s in item.steps)
+            is_safe &= not any(
+                s.tensor in homes and homes[s.tensor].size is not s.tensor.size for s in item.steps
+            )
         else:
             definition = stored.definitions.get(item)
             reads = find("read", *definition.expressions()) if definition else []
@@ -122,6 +149,10 @@ def _check_in_place(items: Sequence[Group | Tensor], stored: Stored, homes: dict
             is_safe &= written.keys().isdisjoint(read.attr for read in reads)
         sources = {read.attr for read in reads} | ({item.base} if isinstance(item, Scatter) else set())
         # A result that lives in a strided argument is not at the offsets that its readers use.
-        if not is_safe or sources & overwritten or any(getattr(homes.get(s), "strides", None) for s in sources):
+        if (
+            not is_safe
+            or sources & overwritten
+            or any(getattr(homes.get(s), "strides", None) for s in sources)
+        ):
             raise InPlaceHazard
         overwritten |= written.keys()

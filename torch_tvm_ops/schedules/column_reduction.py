@@ -25,7 +25,11 @@ def applies(group: Group) -> bool:
     if group.extents[0] is ONE:
         return False
     if any(not index.sub(offset, column).varies_with(column) for offset in offsets):
-        return any(is_unit_stride(offset, row) for offset in offsets) and len(offsets) > 1 and _is_contraction(group)
+        return (
+            any(is_unit_stride(offset, row) for offset in offsets)
+            and len(offsets) > 1
+            and _is_contraction(group)
+        )
     assert isinstance(group.leader, Reduce)
     window = index.static(group.leader.over[-1].args[0]) if group.leader.over else 1
     is_long = window is None or window >= SMALL_WINDOW
@@ -50,7 +54,9 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     across = index.div(THREADS, down)
     blocks, stride = index.ceildiv(vectors, across), index.mul(down, unroll)
     turns, splits = index.ceildiv(length, stride), ONE
-    if may_split and not context.at_most(index.minimum(index.sub(turns, 4), index.sub(ENOUGH_BLOCKS, blocks)), 0):
+    if may_split and not context.at_most(
+        index.minimum(index.sub(turns, 4), index.sub(ENOUGH_BLOCKS, blocks)), 0
+    ):
         wanted = index.div(ENOUGH_BLOCKS, index.maximum(blocks, 1))
         splits = index.maximum(index.minimum(wanted, index.ceildiv(turns, 2)), 1)
 
@@ -61,7 +67,9 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     row, is_row = index.add(index.mul(vector, width), lane), index.less(vector, vectors)
     totals = [[Variable(kernel, neutral(step)) for _ in range(width)] for step in steps]
     with kernel.loop(index.ceildiv(turns, splits)) as turn:
-        first = kernel.position(index.add(index.mul(index.add(index.mul(turn, splits), split), stride), depth))
+        first = kernel.position(
+            index.add(index.mul(index.add(index.mul(turn, splits), split), stride), depth)
+        )
         chunks = []
         for chunk in range(unroll):
             column = index.add(first, index.mul(down, chunk))
@@ -71,7 +79,9 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
         start_loads(kernel, (value for each in values for chunk_values in each for value in chunk_values))
         for step, step_totals, each in zip(steps, totals, values, strict=True):
             for i, total in enumerate(step_totals):
-                parts = [lanes.fold(step, [v[i]], neutral(step)) for lanes, v in zip(chunks, each, strict=True)]
+                parts = [
+                    lanes.fold(step, [v[i]], neutral(step)) for lanes, v in zip(chunks, each, strict=True)
+                ]
                 total.set(scalar.apply(step.kind, total.get(), combine(step.kind, parts)))
 
     writer = Lanes(kernel, width, lane, {row_axis: row}, scalar.all_of(is_row, index.equal(depth, 0)))
@@ -82,7 +92,9 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
         reduced = [kernel.call(helper, neutral(step).dtype, total.get(), across) for total in step_totals]
         results[step.result] = [scalar.cast(value, step.tensor.dtype) for value in reduced]
         if splits is not ONE:
-            writer.store(buffers[step.tensor], partials.offset(row_axis, count, split, splits, False), reduced)
+            writer.store(
+                buffers[step.tensor], partials.offset(row_axis, count, split, splits, False), reduced
+            )
     if splits is ONE:
         writer.finish(group.steps, results)
         return [kernel]

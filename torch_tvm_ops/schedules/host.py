@@ -18,7 +18,9 @@ from .values import Parameter
 
 
 class Host:
-    def __init__(self, program: Program, graph: Graph, stored: Stored, image: str, names: dict[Kernel, str]) -> None:
+    def __init__(
+        self, program: Program, graph: Graph, stored: Stored, image: str, names: dict[Kernel, str]
+    ) -> None:
         self._program, self._stored, self._image, self._names = program, stored, image, names
         self._emit = program.body.append
         self._operands = {tensor: name for name, tensor in graph.inputs.items()} | stored.operands
@@ -46,7 +48,7 @@ class Host:
         if isinstance(item, Kernel):
             return list(item.pointers)
         given = [self._view(argument).base for argument in item.arguments if isinstance(argument, Tensor)]
-        return [*given, *(result for result in item.results if self._is_kept(result))]  # type: ignore[misc]
+        return [*given, *(result for result in item.results if result and self._is_kept(result))]
 
     def _is_kept(self, result: Result | None) -> bool:
         return result is not None and result in self._stored.order and not result.is_number
@@ -85,7 +87,10 @@ class Host:
         else:
             self._program.supplies |= {name} if name else set()
             shape, zeroed = self._integers(tensor.shape), int(getattr(tensor, "zeroed", False))
-            self._emit(f"TTO_TRY(tto_services.allocate({slot}, {code}, {len(tensor.shape)}, {shape}, {zeroed}, &{pointer}));")
+            self._emit(
+                f"TTO_TRY(tto_services.allocate({slot}, {code}, {len(tensor.shape)}, {shape}, "
+                f"{zeroed}, &{pointer}));"
+            )
         return pointer
 
     def _check_conditions(self) -> None:
@@ -96,7 +101,9 @@ class Host:
             if symbols <= set(program.case.signature.symbols):
                 program.case.require(condition, reason)
             elif symbols <= self._known:
-                self._emit(f'if (!{program.integer(condition)}) return tto_fail("ValueError", {c_string(reason)});')
+                self._emit(
+                    f'if (!{program.integer(condition)}) return tto_fail("ValueError", {c_string(reason)});'
+                )
             else:
                 continue
             self._conditions.remove((condition, reason))
@@ -122,7 +129,9 @@ class Host:
             call.target(self._program, [self._packed(argument) for argument in call.arguments])
             return
         arguments = ", ".join(self._argument(argument) for argument in call.arguments)
-        results = [r for r in call.results if r is None or not any(r is argument for argument in call.arguments)]
+        results = [
+            r for r in call.results if r is None or not any(r is argument for argument in call.arguments)
+        ]
         label = f"results{len(self._program.body)}"
         self._emit(f"TtoResult {label}[] = {{{''.join(self._result(r) + ', ' for r in results)}{{0}}}};")
         name, _, overload = call.target.partition(".")
@@ -179,7 +188,12 @@ class Host:
         if not isinstance(argument, Tensor):
             return c_any(*self._number(argument))
         view = self._view(argument)
-        fields = (self._pointer(argument), "tto_device(args)", len(view.shape), f"{DTYPES[argument.dtype].dlpack}")
+        fields = (
+            self._pointer(argument),
+            "tto_device(args)",
+            len(view.shape),
+            f"{DTYPES[argument.dtype].dlpack}",
+        )
         described = ", ".join(map(str, (*fields, self._integers(view.shape), self._integers(view.strides))))
         return f"{{.type_index = kTVMFFIDLTensorPtr, .v_ptr = &(DLTensor){{{described}}}}}"
 

@@ -38,7 +38,6 @@ class Kernel(Values):
         super().__init__(context)
         self.pattern = pattern
         self.grid = self.block = self.cluster = index.ONE
-        self.min_blocks = 1  # for each multiprocessor; it caps the registers
         self._threads: list[tuple[Any, int]] = []
 
     def launch(self, grid: Index, block: Index, max_block: int = 1024) -> tuple[Node, Node]:
@@ -116,7 +115,9 @@ class Kernel(Values):
 
     def write(self, tensor: Tensor, offset: Node, value: Node, mask: Node = index.TRUE) -> None:
         store = tirx.BufferStore(self.buffer(tensor), self.encoded(value), [self.displaced(offset)])
-        self.statements.append(store if mask is index.TRUE else tirx.IfThenElse(self.value(mask), store, None))
+        self.statements.append(
+            store if mask is index.TRUE else tirx.IfThenElse(self.value(mask), store, None)
+        )
 
     def write_vector(
         self, tensor: Tensor, offset: Node, values: Sequence[Node], mask: Node, window: list[Node]

@@ -78,7 +78,9 @@ class Lanes:
         """Combines the lanes that are inside the data."""
         values = [scalar.cast(value, accumulator_dtype(value.dtype)) for value in values]
         if self.window:
-            return combine(step.kind, [scalar.select(self.valid(i), v, neutral) for i, v in enumerate(values)])
+            return combine(
+                step.kind, [scalar.select(self.valid(i), v, neutral) for i, v in enumerate(values)]
+            )
         return scalar.select(self.active, combine(step.kind, values), neutral)
 
     def store(self, tensor: Tensor, offset: Node, values: Sequence[Node]) -> None:
@@ -136,7 +138,13 @@ def vector_width(group: Group, axis: Node) -> int:
     return min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes)) if sizes else 1
 
 
-def align(context: Context, group: Group, width: int, place: Callable[[Group, Node], Placement], whole: Sequence[int] = ()) -> Group:
+def align(
+    context: Context,
+    group: Group,
+    width: int,
+    place: Callable[[Group, Node], Placement],
+    whole: Sequence[int] = (),
+) -> Group:
     """`group`, with the fewest sizes known to be multiples of `width` that give the most vectors.
 
     `place` lays the group's axes over a position. The extents numbered in `whole` should divide too.

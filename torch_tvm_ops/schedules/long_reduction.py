@@ -52,7 +52,7 @@ def applies(group: Group) -> bool:
 def schedule(context: Context, group: Group, may_split: bool = True) -> list[Kernel]:
     rows = Rows.of(context, group) if may_split else Rows(group, 1, index.ZERO)
     group, steps = rows.group, rows.group.with_role("reduce")
-    unroll = UNROLL if rows.width > 1 else 2 * UNROLL
+    unroll = 2 * UNROLL if rows.width == 1 else UNROLL // 2 if rows.is_clipped else UNROLL
     threads = power_of_two(index.ceildiv(rows.vectors, unroll), THREADS)
     stride = index.mul(threads, unroll)
     splits = ONE
@@ -67,10 +67,18 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     totals = {step.tensor: Variable(kernel, neutral(step)) for step in steps}
     maxima = {step.tensor: _rescaled(group, step) for step in steps}
     with kernel.loop(index.ceildiv(rows.vectors, index.mul(stride, splits))) as turn:
-        first = kernel.position(index.add(index.mul(index.add(index.mul(turn, splits), split), stride), number))
-        chunks = [rows.lanes(kernel, row, is_row, index.add(first, index.mul(threads, i)), i == 0) for i in range(unroll)]
-        start_loads(kernel, (value for step in steps for lanes in chunks for value in lanes.expand(step.value)))
-        before, after = {tensor: total.get() for tensor, total in totals.items()}, {}
+        first = kernel.position(
+            index.add(index.mul(index.add(index.mul(turn, splits), split), stride), number)
+        )
+        chunks = [
+            rows.lanes(kernel, row, is_row, index.add(first, index.mul(threads, i)), i == 0)
+            for i in range(unroll)
+        ]
+        start_loads(
+            kernel, (value for step in steps for lanes in chunks for value in lanes.expand(step.value))
+        )
+        before = {tensor: total.get() for tensor, total in totals.items()}
+        after: dict[Tensor, Node] = {}
         for step in steps:
             value, so_far = step.value, before[step.tensor]
             if largest := maxima[step.tensor]:
@@ -86,7 +94,9 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     for position, step in enumerate(steps):
         value = totals[step.tensor].get()
         if largest := maxima[step.tensor]:
-            is_last = index.less(0, rows.length) if splits is ONE else index.FALSE  # Then a row of -inf gives NaN.
+            is_last = (
+                index.less(0, rows.length) if splits is ONE else index.FALSE
+            )  # Then a row of -inf gives NaN.
             shift = scalar.select(is_last, reduced[largest.tensor], _finite(reduced[largest.tensor]))
             value = scalar.apply("mul", value, _power(totals[largest.tensor].get(), shift))
         helper = f"tto::row_reduce<{partials.combiner(step)}, {position}, 0>"
@@ -102,5 +112,7 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     parts_of = {step.tensor: step.value for step in rest.steps}
     for position, step in enumerate(rest.steps):
         if largest := maxima.get(step.tensor):
-            rest.steps[position] = replace(step, value=scalar.apply("mul", step.value, _power(parts_of[largest.tensor], largest.result)))
+            rest.steps[position] = replace(
+                step, value=scalar.apply("mul", step.value, _power(parts_of[largest.tensor], largest.result))
+            )
     return [kernel, *schedule(context, rest, may_split=False)]

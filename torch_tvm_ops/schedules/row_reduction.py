@@ -22,11 +22,10 @@ BLOCK = 512
 SHORT_ROW = 16  # vectors
 # An unaligned row up to this long goes element by element: in vectors, too much of it is edges.
 SCALAR_ROW = 4096
-SCALAR_CHUNKS = 32
 ONE_WAVE = MULTIPROCESSORS * 1024  # With fewer vectors than this, latency is all that counts.
 CLUSTER = 8
 CLUSTER_BLOCK = 256  # Smaller blocks let one load while another on its multiprocessor computes.
-COLUMN_SLOTS = 16384  # elements of column sums that a multiprocessor keeps
+COLUMN_SLOTS = 8192  # elements of column sums that a multiprocessor keeps
 
 
 @dataclass
@@ -49,6 +48,7 @@ def configure(context: Context, group: Group) -> Layout | None:
     """None if a row may be too long for registers, or is long and needs only one pass."""
     sums_columns = bool(group.with_role("column"))
     rows = Rows.of(context, group)
+    most = 4 * rows.width if rows.width > 1 else 16  # elements in 64 bytes
     if rows.is_clipped and (sums_columns or context.at_most(rows.length, SCALAR_ROW)):
         rows = Rows(rows.group, 1, ZERO)
     vectors, (row, column) = rows.vectors, rows.group.axes
@@ -62,12 +62,14 @@ def configure(context: Context, group: Group) -> Layout | None:
 
     streams = sum(r.varies_with(row) and r.varies_with(column) for r in rows.group.reads())
     held = ELEMENTS // (4 if sums_columns else 2 if streams > 1 else 1)
-    chunks = max(1, min(held // rows.width, 4 if rows.width > 1 else SCALAR_CHUNKS))
+    chunks = max(1, min(held, most) // rows.width)
     least = 1 if rows.width > 1 else 4
     if context.at_most(vectors, least * BLOCK * 2) and not sums_columns:
         is_small = context.at_most(index.mul(rows.count, vectors), least * ONE_WAVE)
         if is_small or context.at_most(vectors, least * SHORT_ROW * (1 if rows.width > 1 else 2)):
             return layout(least, 2 * BLOCK)
+    if rows.width == 1 and chunks > 8 and context.at_most(vectors, BLOCK):
+        return layout(8, BLOCK)  # More would leave a row too few threads to fill a cache line.
     for count in (chunks, 2 * chunks) if sums_columns else (chunks,):
         if context.at_most(vectors, count * BLOCK):
             return layout(count, BLOCK)
@@ -115,7 +117,9 @@ def _one_row(
         empty = neutral(step)
         own = combine(step.kind, [lanes.fold(step, lanes.expand(step.value), empty) for lanes in chunks])
         if layout.cluster is None:
-            helper = f"row_reduce<{partials.combiner(step)}, {position}, {len(group.with_role('column')[:1])}>"
+            helper = (
+                f"row_reduce<{partials.combiner(step)}, {position}, {len(group.with_role('column')[:1])}>"
+            )
             total = kernel.call(f"tto::{helper}", empty.dtype, own, empty, layout.threads)
         else:
             helper = f"cluster_reduce<{partials.combiner(step)}, {position}, {int(position == 0)}>"
@@ -144,7 +148,9 @@ def _with_column_sums(context: Context, layout: Layout) -> list[Kernel]:
     with kernel.loop(index.ceildiv(rows.count, slots)) as turn:
         row = index.add(index.mul(turn, slots), slot)
         is_row = scalar.all_of(is_slot, index.less(row, rows.count))
-        for chunk, lanes in enumerate(_one_row(kernel, layout, kernel.position(row, rows.count), is_row, number)):
+        for chunk, lanes in enumerate(
+            _one_row(kernel, layout, kernel.position(row, rows.count), is_row, number)
+        ):
             for step in steps:
                 for total, value in zip(sums[step.tensor, chunk], lanes.expand(step.value), strict=True):
                     part = scalar.select(lanes.active, scalar.cast(value, neutral(step).dtype), 0)

@@ -51,7 +51,9 @@ class Rows:
         """The most vectors that one row touches."""
         return index.ceildiv(index.add(self.length, (self.width - 1) * self.is_shifted), self.width)
 
-    def lanes(self, kernel: Kernel, row: Node, is_row: Node, vector: Node, may_be_first: bool = True) -> Lanes:
+    def lanes(
+        self, kernel: Kernel, row: Node, is_row: Node, vector: Node, may_be_first: bool = True
+    ) -> Lanes:
         """The lanes of a row's vector with this number."""
         row_axis, column_axis = self.group.axes
         lane = new_lane(self.width)

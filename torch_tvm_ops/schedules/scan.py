@@ -74,7 +74,8 @@ class _Tile:
         warp_start = index.mul(index.div(number, 32), 32 * (chunks - 1))
         first = kernel.position(index.add(index.mul(tile, threads, chunks), warp_start, number))
         self._chunks = [
-            rows.lanes(kernel, row, is_row, index.add(first, index.mul(width, i)), i == 0) for i in range(chunks)
+            rows.lanes(kernel, row, is_row, index.add(first, index.mul(width, i)), i == 0)
+            for i in range(chunks)
         ]
         inputs = [lanes.expand(step.value) for lanes in self._chunks]
         start_loads(kernel, (value for values in inputs for value in values))
@@ -85,10 +86,14 @@ class _Tile:
             for lane, value in enumerate(values):
                 value = scalar.select(lanes.valid(lane), scalar.cast(value, empty.dtype), empty)
                 running.append(scalar.apply(kind, running[-1], value) if running else value)
-            before = kernel.call(f"tto::warp_prefix<{op}>", empty.dtype, total.address(), running[-1], empty, width)
+            before = kernel.call(
+                f"tto::warp_prefix<{op}>", empty.dtype, total.address(), running[-1], empty, width
+            )
             self._running.append((scalar.apply(kind, so_far, before), running))
             so_far = scalar.apply(kind, so_far, total.get())
-        self._warps = kernel.call(f"tto::block_prefix<{op}>", empty.dtype, total.address(), so_far, empty, threads)
+        self._warps = kernel.call(
+            f"tto::block_prefix<{op}>", empty.dtype, total.address(), so_far, empty, threads
+        )
         self.total = total.get()
 
     def finish(self, carry: Node) -> None:

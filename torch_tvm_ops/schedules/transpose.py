@@ -80,19 +80,35 @@ def _tiled(context: Context, group: Group, across: int, staged: list[Node]) -> K
         lines = THREADS * lanes_wide // tile
         for first_line in range(0, tile, lines):
             lane = new_lane(lanes_wide)
-            local = {along: index.add(index.mul(vector, lanes_wide), lane), other: index.add(line, first_line)}
+            local = {
+                along: index.add(index.mul(vector, lanes_wide), lane),
+                other: index.add(line, first_line),
+            }
             at = corner | {axis: index.add(index.mul(corner[axis], tile), local[axis]) for axis in (a, b)}
-            inside = scalar.all_of(*(index.less(substitute(at[x], {lane: index.ZERO}), x.args[0]) for x in (a, b)))
-            runs.append((Lanes(kernel, lanes_wide, lane, at, inside), index.add(index.mul(local[a], tile + 1), local[b])))
+            inside = scalar.all_of(
+                *(index.less(substitute(at[x], {lane: index.ZERO}), x.args[0]) for x in (a, b))
+            )
+            runs.append(
+                (
+                    Lanes(kernel, lanes_wide, lane, at, inside),
+                    index.add(index.mul(local[a], tile + 1), local[b]),
+                )
+            )
         return runs
 
-    loads = [(lanes, place, lanes.expand(node), t) for lanes, place in sweep(a, b, widths[0]) for node, t in zip(staged, tiles, strict=True)]
+    loads = [
+        (lanes, place, lanes.expand(node), t)
+        for lanes, place in sweep(a, b, widths[0])
+        for node, t in zip(staged, tiles, strict=True)
+    ]
     start_loads(kernel, (value for _, _, values, _ in loads for value in values))
     for lanes, place, values, shared in loads:
         for at, value in zip(lanes.expand(place), values, strict=True):
             kernel.write(shared, at, scalar.cast(value, shared.dtype))
     kernel.do("__syncthreads")
     for lanes, place in sweep(b, a, widths[1]):
-        cached = {node: Node("exact", node.dtype, [read(t, place)]) for node, t in zip(staged, tiles, strict=True)}
+        cached = {
+            node: Node("exact", node.dtype, [read(t, place)]) for node, t in zip(staged, tiles, strict=True)
+        }
         lanes.finish(replace(step, value=substitute(step.value, cached)) for step in group.steps)
     return kernel

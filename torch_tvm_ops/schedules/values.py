@@ -58,8 +58,8 @@ def extern(dtype: str, name: str, *args: Any) -> Any:
 
 def number(value: int | float, dtype: str) -> Any:
     if not dtypes.is_float(dtype):
-        if dtype == "uint64" and value >= 2**63:
-            return tirx.Cast(dtype, tirx.IntImm("int64", int(value) - 2**64))
+        if (dtype, value) == ("int32", -(2**31)) or value >= 2**63:  # C has no literal for these.
+            return tirx.Cast(dtype, tirx.IntImm("int64", int(value) - 2**64 * (value > 0)))
         return tirx.IntImm(dtype, int(value))
     if math.isfinite(value) and (value or math.copysign(1, value) > 0):
         return tirx.FloatImm(dtype, value)
@@ -88,17 +88,21 @@ class Values:
         return f"{stem}{self._count}"
 
     def let(self, value: Any, stem: str = "v") -> Any:
-        if not self.on_gpu and str(value.ty.dtype).startswith("uint"):
-            # TVM's LLVM back end simplifies what is bound, and then rejects unsigned wrap-around.
-            cell = self.array(str(value.ty.dtype), 1)
-            self.statements.append(tirx.BufferStore(cell, value, [number(0, "int32")]))
-            return cell[0]
+        if not self.on_gpu:
+            # TVM's LLVM back end simplifies whatever is bound, and raises where that overflows.
+            is_bool = str(value.ty.dtype) == "bool"
+            cell = self.array("uint8" if is_bool else str(value.ty.dtype), 1)
+            stored = tirx.Cast("uint8", value) if is_bool else value
+            self.statements.append(tirx.BufferStore(cell, stored, [number(0, "int32")]))
+            return self.decoded(cell[0], "bool") if is_bool else cell[0]
         variable = ir.Var(self.name(stem), value.ty)
         self.statements.append(tirx.Bind(variable, value))
         return variable
 
     def array(self, dtype: str, size: int, scope: str = "local") -> Any:
-        buffer = tirx.decl_buffer((size,), dtype, self.name(scope), scope=scope, data_alignment=16, layout=None)
+        buffer = tirx.decl_buffer(
+            (size,), dtype, self.name(scope), scope=scope, data_alignment=16, layout=None
+        )
         self.statements.append(tirx.AllocBuffer(buffer))
         return buffer
 
@@ -117,7 +121,11 @@ class Values:
     def displaced(self, offset: Node) -> Any:
         """A constant that is added as a signed number becomes part of the load or store instruction."""
         shift = index.terms(offset).get((), 0)
-        return tirx.Add(self.signed(index.sub(offset, shift)), number(shift, self.signed_word)) if 0 < shift < 2**20 else self.signed(offset)
+        return (
+            tirx.Add(self.signed(index.sub(offset, shift)), number(shift, self.signed_word))
+            if 0 < shift < 2**20
+            else self.signed(offset)
+        )
 
     def signed(self, position: Node) -> Any:
         value = self.value(position)
@@ -234,7 +242,9 @@ class Values:
 
     def _negative(self, node: Node) -> Any:
         shift = index.terms(node.args[0]).get((), 0)
-        shift = shift if abs(shift) < 2**20 else 0  # Comparisons that differ by a constant then share the rest.
+        shift = (
+            shift if abs(shift) < 2**20 else 0
+        )  # Comparisons that differ by a constant then share the rest.
         return tirx.LT(self.signed(index.sub(node.args[0], shift)), number(-shift, self.signed_word))
 
     def _zero(self, node: Node) -> Any:
@@ -245,20 +255,34 @@ class Values:
 
     def _neg(self, node: Node) -> Any:
         value, dtype = self.value(node.args[0]), node.dtype
-        return tirx.Mul(value, number(-1, dtype)) if dtypes.is_float(dtype) else tirx.Sub(number(0, dtype), value)
+        return (
+            tirx.Mul(value, number(-1, dtype))
+            if dtypes.is_float(dtype)
+            else tirx.Sub(number(0, dtype), value)
+        )
 
     def _sigmoid(self, node: Node) -> Any:
         one = number(1, node.dtype)
-        divisor = tirx.Add(one, self._function("exp", node.dtype, self._neg(node)))
-        is_float32_on_gpu = self.on_gpu and node.dtype == "float32"
-        return extern("float32", "tto_reciprocal", divisor) if is_float32_on_gpu else tirx.Div(one, divisor)
+        return self._inverse_of(tirx.Add(one, self._function("exp", node.dtype, self._neg(node))), node.dtype)
+
+    def _normalizer(self, node: Node) -> Any:
+        """1 / a sum of exponentials."""
+        return self._inverse_of(self.value(node.args[0]), node.dtype)
+
+    def _inverse_of(self, value: Any, dtype: str) -> Any:
+        is_float32_on_gpu = self.on_gpu and dtype == "float32"
+        return (
+            extern(dtype, "tto_reciprocal", value) if is_float32_on_gpu else tirx.Div(number(1, dtype), value)
+        )
 
     def _average(self, node: Node) -> Any:
         """As in torch, the CPU divides by the count, and the GPU multiplies by its inverse."""
         total, count = node.args
         if not self.on_gpu or node.dtype != "float32":
             return tirx.Div(self.value(total), tirx.Cast(node.dtype, self.signed(count)))
-        return tirx.Mul(self.value(total), self._parameter(Parameter("float32", index.to_expr(count), "1.0 / ")))
+        return tirx.Mul(
+            self.value(total), self._parameter(Parameter("float32", index.to_expr(count), "1.0 / "))
+        )
 
     def _max(self, node: Node) -> Any:
         a, b = map(self.value, node.args)
@@ -311,7 +335,9 @@ class Values:
             stop = tirx.Evaluate(extern("int32", "tto::index_out_of_bounds"))
             self.statements.append(tirx.IfThenElse(failed, stop, None))
         else:
-            self.statements.append(tirx.AssertStmt(tirx.Not(failed), ir.StringImm(kind), [ir.StringImm(message)]))
+            self.statements.append(
+                tirx.AssertStmt(tirx.Not(failed), ir.StringImm(kind), [ir.StringImm(message)])
+            )
 
     def _checked(self, node: Node) -> Any:
         position, size, mask = node.args
@@ -331,7 +357,9 @@ class Values:
         bits = self.element(node.attr, offset)
         if mask is not index.TRUE and not isinstance(node.attr, Shared):
             dtype = storage_dtype(node.dtype)
-            bits = self.let(ir.Call("prim.if_then_else", [self.value(mask), bits, number(0, dtype)], ret_ty=dtype))
+            bits = self.let(
+                ir.Call("prim.if_then_else", [self.value(mask), bits, number(0, dtype)], ret_ty=dtype)
+            )
         return self.decoded(bits, node.dtype)
 
     def _vector(self, node: Node) -> Any:
@@ -352,7 +380,9 @@ class Values:
     ) -> None:
         ends = map(self.signed, window or [index.ZERO] * 2)
         memory = tirx.address_of(self.element(tensor, offset))
-        call = extern("int32", f"tto::{helper}", tirx.address_of(registers[0]), memory, self.value(mask), *ends)
+        call = extern(
+            "int32", f"tto::{helper}", tirx.address_of(registers[0]), memory, self.value(mask), *ends
+        )
         self.statements.append(tirx.Evaluate(call))
 
 

@@ -4,6 +4,7 @@ The fake function runs this on symbolic sizes. The C++ kernel makes the same che
 comes here only for the message.
 """
 
+import itertools
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -75,7 +76,7 @@ def bind(name: str, signature: Signature, args: Sequence[Any], any_device: bool 
     arguments = dict(zip(names, complete(name, signature, args), strict=True))
     binding = Binding(name, signature, arguments, torch.device("cpu"))
     _bind_scalars(binding)
-    sizes = {}
+    sizes: dict[str, list[Any]] = {}
     for argument, declared in signature.inputs.items():
         tensor = arguments[argument]
         if tensor is None and declared.optional:
@@ -96,9 +97,7 @@ def bind(name: str, signature: Signature, args: Sequence[Any], any_device: bool 
         binding.dtypes.setdefault(variable, "float32")  # It belongs to an absent argument.
     for condition in signature.requires:
         if not _holds(expr.truth(binding.evaluate(condition))):
-            raise binding.error(
-                f"requires {expr.text(condition)}, but got {binding.describe(condition)}"
-            )
+            raise binding.error(f"requires {expr.text(condition)}, but got {binding.describe(condition)}")
     for output, declared in (*signature.outputs.items(), *signature.scratch):
         shape = binding.shape(declared)
         if not all(size is None or _holds(size >= 0) for size in shape):
@@ -165,19 +164,16 @@ def _flat_sizes(binding: Binding, name: str, declared: TensorType, tensor: torch
     pairs = zip(expected, sizes, strict=False)
     if len(expected) != lead or not all(_holds(a == b) for a, b in pairs):
         raise binding.error(
-            f"argument {name!r} has shape {sizes}, but *{star} is {list(expected)} "
-            f"(from argument {source!r})"
+            f"argument {name!r} has shape {sizes}, but *{star} is {list(expected)} (from argument {source!r})"
         )
     return [math.prod(sizes[:lead]), *sizes[lead:]]
 
 
-def _bind_layout(
-    binding: Binding, name: str, declared: TensorType, tensor: torch.Tensor, lead: int
-) -> None:
+def _bind_layout(binding: Binding, name: str, declared: TensorType, tensor: torch.Tensor, lead: int) -> None:
     strides = list(tensor.stride())
     if declared.starred:
         kept = [(n, s) for n, s in zip(tensor.shape[:lead], strides, strict=False) if n != 1]
-        steps = zip(kept, kept[1:], strict=False)
+        steps = itertools.pairwise(kept)
         if not all(_holds(outer == n * s) for (_, outer), (n, s) in steps) and tensor.numel():
             raise binding.error(
                 f"argument {name!r} is strided, so it is never copied, but its leading dimensions "

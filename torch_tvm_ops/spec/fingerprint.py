@@ -93,9 +93,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:
-    if (wrapped := getattr(function, "__wrapped__", None)) and _is_tool(
-        function.__globals__.get("__name__")
-    ):
+    if (wrapped := getattr(function, "__wrapped__", None)) and _is_tool(function.__globals__.get("__name__")):
         return [wrapped]
     if _is_tool(function.__module__):
         return [function.__module__, function.__qualname__]

@@ -196,8 +196,7 @@ def _check_names(signature: Signature) -> None:
     for name in signature.mutates:
         if name not in signature.inputs:
             raise DefinitionError(
-                f"mutates_args names {name!r}, but the tensor arguments are: "
-                + ", ".join(signature.inputs)
+                f"mutates_args names {name!r}, but the tensor arguments are: " + ", ".join(signature.inputs)
             )
     for name in signature.specialize:
         if name not in signature.scalars and name not in signature.dimensions:

@@ -36,10 +36,21 @@ NEEDS_CUDA = "its kernel is bound to GPU threads"
 def size_limits(function: Any, arguments: Sequence[Argument]) -> Iterator[tuple[Expr, str]]:
     """TVM's host code would cut a size down to int32 without a word."""
     for parameter, argument in zip(function.params, arguments, strict=True):
-        if not isinstance(argument, Node) and any(dtype_of(size) == "int32" for size in parameter.ty.shape):
+        if isinstance(argument, Node):
+            continue
+        sizes = [
+            size for size in parameter.ty.shape if not isinstance(size, tirx.IntImm)
+        ] or parameter.ty.shape
+        if any(dtype_of(size) == "int32" for size in sizes):
             strides = getattr(argument, "strides", None)
-            span = index.add(*map(index.mul, argument.shape, strides)) if strides else index.product(argument.shape)
-            reason = f"buffer {parameter.name!r} is too large for the kernel's int32 sizes (declare them T.int64)"
+            span = (
+                index.add(*map(index.mul, argument.shape, strides))
+                if strides
+                else index.product(argument.shape)
+            )
+            reason = (
+                f"buffer {parameter.name!r} is too large for the kernel's int32 sizes (declare them T.int64)"
+            )
             yield expr.apply("<", index.to_expr(span), 2**31), reason
 
 
@@ -72,7 +83,9 @@ def _compile(program: Program, function: Any, helpers: Any, fast_math: bool, all
     if target.is_cuda:
         module[name] = threads.bind(module[name], allow_serial)
     described = codegen.tvm_target(target)
-    pipeline, finish_host, finish_device = tirx.get_tir_pipeline("tirx" if reading.is_native(function) else "s_tir")
+    pipeline, finish_host, finish_device = tirx.get_tir_pipeline(
+        "tirx" if reading.is_native(function) else "s_tir"
+    )
     with described:
         host, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(described)(module)))
     program.include("tvm_host.h")
@@ -80,14 +93,20 @@ def _compile(program: Program, function: Any, helpers: Any, fast_math: bool, all
     for device in devices.values():
         source = codegen.cuda_source(device := finish_device()(device), target)
         program.sources.append(source)
-        code = nvidia.includes_for("") + re.sub(r"#include <cuda/std/cstdint>|using cuda::std::u?int\d+_t;", "", source)
+        code = nvidia.includes_for("") + re.sub(
+            r"#include <cuda/std/cstdint>|using cuda::std::u?int\d+_t;", "", source
+        )
         code = code.replace("<cuda/std/type_traits>", '"type_traits.cuh"')
         image = program.blob(nvidia.compile_cubin(nvidia.Unit(code, target.exact_arch, fast_math)))
-        kernels |= {str(kernel.attrs["global_symbol"]): (image, kernel) for kernel in device.functions.values()}
+        kernels |= {
+            str(kernel.attrs["global_symbol"]): (image, kernel) for kernel in device.functions.values()
+        }
     for variable, part in list(host.functions.items()):
         if target.is_cuda:
             _refuse_host_access(part)
-        host[variable] = part.with_body(_redirect(program, part.body, kernels)).without_attr("tirx.is_entry_func")
+        host[variable] = part.with_body(_redirect(program, part.body, kernels)).without_attr(
+            "tirx.is_entry_func"
+        )
     code_bytes, text = codegen.host_object(finish_host()(host))
     program.objects.append(code_bytes)
     program.sources += [] if target.is_cuda else [text]
@@ -95,8 +114,16 @@ def _compile(program: Program, function: Any, helpers: Any, fast_math: bool, all
 
 
 def _refuse_host_access(host: Any) -> None:
-    addressed = [c.args[0] for c in reading.contains(host.body, ir.Call) if str(getattr(c.op, "name", "")).endswith("address_of")]
-    loads = [n.source for n in reading.contains(host.body, ir.TensorLoad) if not any(n.same_as(a) for a in addressed)]
+    addressed = [
+        c.args[0]
+        for c in reading.contains(host.body, ir.Call)
+        if str(getattr(c.op, "name", "")).endswith("address_of")
+    ]
+    loads = [
+        n.source
+        for n in reading.contains(host.body, ir.TensorLoad)
+        if not any(n.same_as(a) for a in addressed)
+    ]
     for buffer in (*loads, *(store.buffer for store in reading.contains(host.body, tirx.BufferStore))):
         if buffer.ty.storage_scope == "global":
             raise CompileError(
@@ -109,7 +136,9 @@ def _redirect(program: Program, body: Any, kernels: dict[str, tuple[str, Any]]) 
     def statement(node: Any) -> Any:
         call = node.value
         op = str(getattr(getattr(call, "op", None), "name", ""))
-        if op.endswith("tensormap_encode_tiled") or "cuTensorMap" in str(call.args[0] if op.endswith("call_packed") else ""):
+        if op.endswith("tensormap_encode_tiled") or "cuTensorMap" in str(
+            call.args[0] if op.endswith("call_packed") else ""
+        ):
             program.preloads.append("tvm_cuda")
         if not op.endswith(("call_ffi_kernel", "call_packed")):
             return node
@@ -126,7 +155,9 @@ def _redirect(program: Program, body: Any, kernels: dict[str, tuple[str, Any]]) 
             else:
                 embedded.launch(program, name, passed)
         wide = {"int": "int64", "bool": "int64", "float": "float64"}
-        values = [tirx.Cast(wide[p.kind], a) if p.kind in wide else a for p, a in zip(passed, args, strict=True)]
+        values = [
+            tirx.Cast(wide[p.kind], a) if p.kind in wide else a for p, a in zip(passed, args, strict=True)
+        ]
         failed = tirx.NE(extern("int32", stub, *values), tirx.IntImm("int32", 0))
         return tirx.IfThenElse(failed, tirx.Evaluate(tirx.tvm_throw_last_error()), None)
 
@@ -144,7 +175,9 @@ def _passed(position: int, value: Any) -> Passed:
     return Passed(f"argument {position}", kind, f"a{position}")
 
 
-def _launch(program: Program, name: str, image: str, kernel: Any, passed: Sequence[Passed], tags: list[str]) -> None:
+def _launch(
+    program: Program, name: str, image: str, kernel: Any, passed: Sequence[Passed], tags: list[str]
+) -> None:
     parameters = []
     for parameter, value in zip(kernel.params, passed, strict=False):
         if "tensormap" in str(parameter.ty).lower():
@@ -156,6 +189,8 @@ def _launch(program: Program, name: str, image: str, kernel: Any, passed: Sequen
     sizes = iter(value.code for value in passed[len(parameters) :])
     flags = [flag for tag in tags for word, flag in _FLAGS.items() if word in tag]
     given = {tag: next(sizes) for tag in tags if "Idx." in tag or "dyn_shared" in tag}
-    grid, block, cluster = ([given.get(f"{unit}Idx.{a}", "1") for a in "xyz"] for unit in ("block", "thread", "clusterCta"))
+    grid, block, cluster = (
+        [given.get(f"{unit}Idx.{a}", "1") for a in "xyz"] for unit in ("block", "thread", "clusterCta")
+    )
     shared = given.get("tirx.use_dyn_shared_memory", "0")
     program.launch(image, name, Launch(grid, block, shared, cluster, " | ".join(flags) or "0"), parameters)

@@ -116,8 +116,15 @@ class Converter:
             left, right = scalar.cast(a, INDEX), scalar.cast(b, INDEX)
             if kind in ("Div", "Mod") and index.is_nonnegative(left) and index.is_nonnegative(right):
                 kind = f"Floor{kind}"
-            if "Floor" in kind and index.is_uniform(left) and index.is_uniform(right) and not index.is_nonnegative(right):
-                return scalar.cast(index.host("//" if kind == "FloorDiv" else "%", left, right, signed=True), dtype)
+            if (
+                "Floor" in kind
+                and index.is_uniform(left)
+                and index.is_uniform(right)
+                and not index.is_nonnegative(right)
+            ):
+                return scalar.cast(
+                    index.host("//" if kind == "FloorDiv" else "%", left, right, signed=True), dtype
+                )
             is_size = index.is_uniform(right) and index.is_nonnegative(right) and right is not index.ZERO
             can_see = is_position(left) and is_position(right) and (is_size or "Floor" not in kind)
             if kind in _ON_POSITIONS and can_see:

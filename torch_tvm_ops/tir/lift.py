@@ -35,7 +35,9 @@ class Output:
 Argument = Tensor | Output | Node
 
 
-def bind_sizes(function: Any, arguments: Sequence[Argument]) -> tuple[dict[int, Node], list[tuple[Node, Node, str]]]:
+def bind_sizes(
+    function: Any, arguments: Sequence[Argument]
+) -> tuple[dict[int, Node], list[tuple[Node, Node, str]]]:
     """The function's variables, and the pairs of sizes that must be equal for it to fit."""
     converter, pairs = Converter(), []
     for parameter, argument in zip(function.params, arguments, strict=True):
@@ -45,7 +47,11 @@ def bind_sizes(function: Any, arguments: Sequence[Argument]) -> tuple[dict[int, 
         pairs += [(p, a, parameter.name) for p, a in zip(parameter.ty.shape, argument.shape, strict=True)]
         dense = [index.product(argument.shape[axis + 1 :]) for axis in range(len(argument.shape))]
         actual = getattr(argument, "strides", None) or dense
-        for declared, stride in zip((*parameter.ty.strides, parameter.ty.elem_offset), (*actual[: len(parameter.ty.strides)], ZERO), strict=True):
+        for declared, stride in zip(
+            (*parameter.ty.strides, parameter.ty.elem_offset),
+            (*actual[: len(parameter.ty.strides)], ZERO),
+            strict=True,
+        ):
             if isinstance(declared, ir.Var):
                 converter.values.setdefault(key(declared), stride)
     for declared, actual_size, _ in sorted(pairs, key=lambda pair: not isinstance(pair[0], ir.Var)):
@@ -118,10 +124,15 @@ class _Lifter:
 
     def _privatize(self, array: Array) -> None:
         """A cell that each turn sets before using it is that turn's own."""
-        first, *rest = self.found.of(array) or [None]
-        if first and not array.is_parameter and array.size is ONE and first.kind == "write":
+        accesses = self.found.of(array)
+        if accesses and not array.is_parameter and array.size is ONE and accesses[0].kind == "write":
+            first, *rest = accesses
             depth = len(first.loops)
-            if not first.conditions and not first.is_initial and all(a.loops[:depth] == first.loops for a in rest):
+            if (
+                not first.conditions
+                and not first.is_initial
+                and all(a.loops[:depth] == first.loops for a in rest)
+            ):
                 array.private = first.loops
 
     def _is_watched(self, loop: Node, array: Array) -> bool:
@@ -134,7 +145,8 @@ class _Lifter:
             for load in find("load", store.value or TRUE, *store.conditions, *(store.indices or ()))
             if load.attr is array and store.array is not array
         ]
-        is_reset = any(store.array is array and store.is_initial and store.value.varies_with(loop) for store in inside)  # type: ignore[union-attr]
+        initial = (store.value for store in inside if store.array is array and store.is_initial)
+        is_reset = any(value is not None and value.varies_with(loop) for value in initial)
         if len(updates) != 1 or is_reset or any(reader < updates[0] for reader in readers):
             raise Irregular(f"a loop that carries {array.name} from one turn to the next")
         return bool(readers)
@@ -159,7 +171,11 @@ class _Lifter:
         shape = (*(axis.args[0] for axis in array.private), *array.shape)
         indices = [self._resolve(position, store) for position in (*array.private, *store.indices)]
         loops = [a for a in store.loops if not store.is_initial or any(i.varies_with(a) for i in indices)]
-        conditions = [c for c in store.conditions if not store.is_initial or not any(c.varies_with(a) for a in store.loops if a not in loops)]
+        conditions = [
+            c
+            for c in store.conditions
+            if not store.is_initial or not any(c.varies_with(a) for a in store.loops if a not in loops)
+        ]
         condition = TRUE
         for test in conditions:
             condition = scalar.all_of(condition, scalar.masked(test, condition))
@@ -175,12 +191,23 @@ class _Lifter:
             return self._recurrence(store, old, axes, inverse)
         is_partial = inverse is None or scalar.all_of(inverse.reached, condition) is not TRUE
         is_in_place = is_partial and isinstance(old, Input) and not (inverse and inverse.free)
-        is_repeated = inverse is not None and any(substitute(n, inverse.values).varies_with(*inverse.free) for n in (value, condition))
-        if is_elsewhere or (parts is None and (is_repeated or (reads_itself and (inverse is None or inverse.free)))):
+        is_repeated = inverse is not None and any(
+            substitute(n, inverse.values).varies_with(*inverse.free) for n in (value, condition)
+        )
+        if is_elsewhere or (
+            parts is None and (is_repeated or (reads_itself and (inverse is None or inverse.free)))
+        ):
             raise Irregular(f"a recurrence on {array.name}")
         if inverse is None or (is_in_place and not reads_itself):
             kind, term = parts or ("set", value)
-            if kind != "set" and array.dtype not in ("float32", "float64", "int32", "int64", "uint32", "uint64"):
+            if kind != "set" and array.dtype not in (
+                "float32",
+                "float64",
+                "int32",
+                "int64",
+                "uint32",
+                "uint64",
+            ):
                 raise Irregular(f"atomic updates of {array.dtype}")
             if scanned is not None or (kind == "set" and all(map(is_position, indices)) and inverse is None):
                 raise Irregular(f"writes to {array.name} that may overlap")
@@ -189,11 +216,15 @@ class _Lifter:
         before = old[positions(axes)]
         if parts is None or not inverse.free:
             new = substitute(self._resolve(value, store), inverse.values)
-            where = scalar.all_of(inverse.reached, scalar.masked(substitute(condition, inverse.values), inverse.reached))
+            where = scalar.all_of(
+                inverse.reached, scalar.masked(substitute(condition, inverse.values), inverse.reached)
+            )
             return Map(array.dtype, shape, axes, scalar.choose(where, new, before))
         kind, term = parts
         term = scalar.choose(condition, self._resolve(term, store), scalar.identity(kind, term.dtype))
-        term = scalar.choose(inverse.reached, substitute(term, inverse.values), scalar.identity(kind, term.dtype))
+        term = scalar.choose(
+            inverse.reached, substitute(term, inverse.values), scalar.identity(kind, term.dtype)
+        )
         if scanned is not None:
             if inverse.free != [scanned]:
                 raise Irregular(f"a running {kind} over several loops")
@@ -225,10 +256,18 @@ class _Lifter:
             previous = [substitute(i, {loop: index.sub(turn, start)}) for i in store.indices]
             parts = _split(substitute(store.value, shift), array[previous])
             first = self._resolve(substitute(store.value, {loop: ZERO}), store)
-            others = [(i, a) for i, a in zip((*array.private, *store.indices), axes, strict=True) if i is not position]
-            is_whole = all(i.op == "axis" and i.args == a.args or a.args[0] is ONE for i, a in others)
+            others = [
+                (i, a)
+                for i, a in zip((*array.private, *store.indices), axes, strict=True)
+                if i is not position
+            ]
+            is_whole = all((i.op == "axis" and i.args == a.args) or a.args[0] is ONE for i, a in others)
             covers = index.maximum(index.sub(axes[along].args[0], start), 0) is loop.args[0]
-            if parts is None or not is_whole or not (covers or loop.args[0] is index.opaque(index.sub(old.shape[along], start))):
+            if (
+                parts is None
+                or not is_whole
+                or not (covers or loop.args[0] is index.opaque(index.sub(old.shape[along], start)))
+            ):
                 continue
             kind, term = parts
             values = inverse.values | {turn: index.sub(at[along], 1)}

@@ -102,7 +102,11 @@ def read(function: Any, values: dict[int, Node] | None = None, keeps_nan: bool =
         reader.declare(parameter, is_parameter=True)
     reader.visit(function.body)
     used = {access.array for access in reader.reading.accesses if access.kind != "write"}
-    reader.reading.accesses = [a for a in reader.reading.accesses if a.array.is_parameter or a.array in used or a.array.size is not ONE]
+    reader.reading.accesses = [
+        a
+        for a in reader.reading.accesses
+        if a.array.is_parameter or a.array in used or a.array.size is not ONE
+    ]
     return reader.reading
 
 
@@ -123,12 +127,16 @@ class _Reader(Converter):
         shape = tuple(self._tolerant(size, INDEX) for size in buffer.ty.shape)
         if dtype_of(buffer) not in DTYPES or not all(map(index.is_uniform, shape)):
             self._note(f"the type of {buffer.name}")
-        self.reading.arrays[key(buffer)] = Array(dtype_of(buffer), shape, buffer.name, is_parameter, self._loops)
+        self.reading.arrays[key(buffer)] = Array(
+            dtype_of(buffer), shape, buffer.name, is_parameter, self._loops
+        )
 
     def _note(self, what: str) -> None:
         self.reading.irregular = self.reading.irregular or what
 
-    def _record(self, array: Array, kind: str, indices: Sequence[Node] | None, value: Node | None = None) -> None:
+    def _record(
+        self, array: Array, kind: str, indices: Sequence[Node] | None, value: Node | None = None
+    ) -> None:
         at = None if indices is None else tuple(indices)
         place = (self._loops, self._conditions, self._is_on_device)
         self.reading.accesses.append(Access(array, kind, at, *place, value, self._is_initial))
@@ -143,7 +151,9 @@ class _Reader(Converter):
             vars(self).update({f"_{name}": value for name, value in before.items()})
 
     def _under(self, condition: Node) -> Any:
-        return self._setting(conditions=(*self._conditions, condition) if condition is not TRUE else self._conditions)
+        return self._setting(
+            conditions=(*self._conditions, condition) if condition is not TRUE else self._conditions
+        )
 
     def variable(self, source: Any) -> Node:
         if key(source) in self.reading.arrays:  # a let that reads memory
@@ -174,14 +184,18 @@ class _Reader(Converter):
             value, position = self._named[array]
             sources = {load.attr for load in find("load", value)}
             since = self.reading.accesses[position:]
-            if array.private == self._loops and not any(a.kind != "read" and a.array in sources for a in since):
+            if array.private == self._loops and not any(
+                a.kind != "read" and a.array in sources for a in since
+            ):
                 return value
         self._record(array, "read", at)
         return array[at]
 
     def _indices(self, array: Array, indices: Sequence[Any]) -> list[Node]:
         at = [self.position(position) for position in indices]
-        return [i if is_position(i) else scalar.checked(i, size) for i, size in zip(at, array.shape, strict=True)]
+        return [
+            i if is_position(i) else scalar.checked(i, size) for i, size in zip(at, array.shape, strict=True)
+        ]
 
     def _tolerant(self, source: Any, dtype: str | None = None) -> Node:
         """A value, or an unknown one with the accesses in it recorded."""
@@ -208,7 +222,11 @@ class _Reader(Converter):
             elif isinstance(node, ir.Var):
                 self._touch(node, pointers, None)
             elif isinstance(node, ir.Call) and (name := str(getattr(node.op, "name", ""))):
-                kind = "atomic" if "atomic" in f"{name}{node.args[0] if node.args else ''}"[:60].lower() else pointers
+                kind = (
+                    "atomic"
+                    if "atomic" in f"{name}{node.args[0] if node.args else ''}"[:60].lower()
+                    else pointers
+                )
                 if name.endswith("tvm_access_ptr"):
                     kind = {1: "read", 2: "write"}.get(int(node.args[-1]), kind)
                 for arg in node.args:
@@ -258,7 +276,10 @@ class _Reader(Converter):
 
     def _visit_while(self, loop: Any) -> None:
         self._note("a while loop")
-        with self._setting(loops=(*self._loops, index.axis())), self._under(self._tolerant(loop.condition, "bool")):
+        with (
+            self._setting(loops=(*self._loops, index.axis())),
+            self._under(self._tolerant(loop.condition, "bool")),
+        ):
             self.visit(loop.body)
 
     def _visit_attrstmt(self, statement: Any) -> None:
@@ -296,7 +317,9 @@ class _Reader(Converter):
                 with self._setting(is_initial=True):
                     self.visit(block.init)
             self.visit(block.body)
-        written, declared = ({a for r in rs for a in self._behind(r.source)} for rs in (block.writes, block.reads))
+        written, declared = (
+            {a for r in rs for a in self._behind(r.source)} for rs in (block.writes, block.reads)
+        )
         for access in self.reading.accesses[first:]:  # The user may have said what foreign code does.
             if access.kind == "unknown" and (access.array in written) != (access.array in declared):
                 access.kind = "write" if access.array in written else "read"

@@ -16,11 +16,27 @@ from . import locate, process
 
 # NVRTC has no standard library. These headers are common in kernels that use nothing from them
 # beyond what the prelude and NVRTC's built-ins declare.
-_COVERED_HEADERS = (
-    "stdint.h cstdint stddef.h cstddef math.h cmath float.h cfloat limits.h climits stdio.h cstdio "
-    "assert.h cassert cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h "
-    "crt/host_defines.h"
-).split()
+_COVERED_HEADERS = [
+    "stdint.h",
+    "cstdint",
+    "stddef.h",
+    "cstddef",
+    "math.h",
+    "cmath",
+    "float.h",
+    "cfloat",
+    "limits.h",
+    "climits",
+    "stdio.h",
+    "cstdio",
+    "assert.h",
+    "cassert",
+    "cuda.h",
+    "cuda_runtime.h",
+    "cuda_runtime_api.h",
+    "device_launch_parameters.h",
+    "crt/host_defines.h",
+]
 _TYPE_HEADERS = {
     r"half": "cuda_fp16.h",
     r"nv_bfloat16": "cuda_bf16.h",

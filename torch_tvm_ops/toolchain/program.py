@@ -103,7 +103,9 @@ class Program:
         low, high = (max(-expr.INT64_MAX, min(end, expr.INT64_MAX)) for end in integer_range(dtype))
         if dtype != "int64":
             message = f"{label.replace('%', '%%')} is %lld, which does not fit the kernel's {dtype} parameter"
-            self.body.append(f"if ({code} < {low}LL || {code} > {high}LL) return tto_refuse({c_string(message)}, {code});")
+            self.body.append(
+                f"if ({code} < {low}LL || {code} > {high}LL) return tto_refuse({c_string(message)}, {code});"
+            )
 
     def include(self, header: str) -> None:
         if (line := f'#include "{header}"') not in self.declarations:
@@ -149,7 +151,9 @@ class Program:
         self.body = outer
 
     def host_code(self) -> str:
-        header = "TTO_EXPORT int tto_main(void* handle, const TVMFFIAny* args, int32_t count, TVMFFIAny* result)"
+        header = (
+            "TTO_EXPORT int tto_main(void* handle, const TVMFFIAny* args, int32_t count, TVMFFIAny* result)"
+        )
         body = (f"  {line}" for line in ("TtoCall* call = handle;", *self.body, "return 0;"))
         return "\n".join(['#include "library.h"', *self.declarations, f"{header} {{", *body, "}\n"])
 
