@@ -38,7 +38,13 @@ LEFT_OUT = (
     "cauchy",
     "geometric",
 )
-VERDICTS = ("not imported", "right", "importer", "undecided", "ours")  # An operator gets the last that a sample has.
+VERDICTS = (
+    "not imported",
+    "right",
+    "importer",
+    "undecided",
+    "ours",
+)  # An operator gets the last that a sample has.
 
 
 def agree(ours, theirs) -> bool:

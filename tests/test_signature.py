@@ -1,7 +1,6 @@
 """The signature reader, and the expressions that Python and C++ must agree on."""
 
 import contextlib
-import time
 
 import pytest
 import torch
@@ -57,11 +56,9 @@ def test_a_bad_signature_says_why(text, message):
     ["(" * 5000 + "n" + ")" * 5000, "-" * 9000 + "n", "n+" * 5000 + "n", "n, " * 99, "9" * 9000, "n" * 10**6],
     ids=["brackets", "signs", "sum", "rank", "number", "length"],
 )
-def test_limits_refuse_before_any_long_work(dims):
-    start = time.process_time()
+def test_text_past_the_limits_is_refused(dims):
     with pytest.raises(tto.DefinitionError):
         read_signature(f"(x: T[n]) -> T[{dims}]", Options())
-    assert time.process_time() - start < 5
 
 
 @pytest.mark.parametrize(

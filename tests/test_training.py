@@ -247,3 +247,9 @@ def test_export_and_aot_inductor_from_a_bundle(device, name, tmp_path):
     print(round(torch._inductor.aoti_load_package("{package}")(x, w).sum().item()), "tvm" in sys.modules)
     """
     assert processes.run(code, tmp_path) == "144 False"
+
+
+def test_a_specialised_dimension_trains_under_dynamic_shapes(name):
+    op, (x, w) = tto.tvm_op(name, languages.rms_norm, specialize="d"), leaves("cpu", (6, 16), 16)
+    compiled = torch.compile(lambda x, w: op(x, w), fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, w).sum(), (x, w)) for f in (compiled, rms_norm)))

@@ -1,5 +1,6 @@
 """`cute_op`: a @cute.jit function, a callable object, or a factory of one."""
 
+import inspect
 from typing import Any
 
 from ..engine.recipe import Recipe, require_cuda
@@ -31,12 +32,9 @@ class CuteRecipe(Recipe):
 
     def content(self, case: Case) -> str:
         require_cuda(case, "it is written in CuteDSL")
-        # A helper that is defined after the op is seen only now.
-        late = (
-            None
-            if hasattr(self._source, "__dict__") and not hasattr(self._source, "__code__")
-            else self._source
-        )
+        # A function's helper may be defined after the op, so it is read again now. An object is not:
+        # tracing stores its own state on it.
+        late = self._source if inspect.isfunction(self._source) else None
         return digest(
             self.fingerprint, late, self._arguments.fixed(case), locate.version("nvidia-cutlass-dsl")
         )

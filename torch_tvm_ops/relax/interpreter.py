@@ -191,6 +191,9 @@ class Interpreter:
         arguments = [self._value(arg) for arg in call.args]
         if name in LOWERINGS:
             return _typed(LOWERINGS[name](Site(name, call.attrs, call.ty, self._sizes), *arguments), call.ty)
+        if name == "image.grid_sample":  # Relax documents another layout than it reads, and checks neither.
+            rank = index.of(len(arguments[1].shape) - 2)
+            self._sizes.same(arguments[1].shape[1], rank, "the grid must have its coordinates on axis 1")
         try:
             return _typed(
                 calls.legalized(call, arguments, partial(self._nested, is_generated=True)),

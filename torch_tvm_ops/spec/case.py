@@ -41,7 +41,7 @@ class Case:
         return {
             name: kinds[signature.scalars[name]](binding.arguments[name])
             if name in signature.scalars
-            else binding.values[name]
+            else int(binding.values[name])
             for name in signature.specialize
         }
 
@@ -55,7 +55,8 @@ class Case:
 
     def fold(self, value: Expr) -> Expr:
         """`value` with the specialised names replaced by their values."""
-        return expr.substitute(value, {n: self.binding.values[n] for n in self.signature.specialize})
+        used = set(expr.symbols(value)).intersection(self.signature.specialize)
+        return expr.substitute(value, {name: int(self.binding.values[name]) for name in used})
 
     def holds(self, condition: Expr) -> bool:
         """Whether a faster path may rely on `condition`. No is always a safe answer."""
