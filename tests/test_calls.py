@@ -45,6 +45,11 @@ def test_leading_dimensions_and_dtype_variables_must_agree():
         vector_add(torch.ones(2), torch.ones(2, dtype=torch.int64))
 
 
+def test_tvmscript_refuses_complex_numbers_by_name():
+    with pytest.raises(tto.CallError, match="'x' is complex64, which TVM lacks"):
+        vector_add(x := torch.ones(2, dtype=torch.complex64), x)
+
+
 def test_sizes_that_are_expressions(name):
     text = """
     @R.function

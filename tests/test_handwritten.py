@@ -8,6 +8,7 @@ from tvm.script import relax as R
 from tvm.script import tirx as T
 
 import torch_tvm_ops as tto
+from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.toolchain import locate, nvidia
 
 X = torch.empty(8, device="meta")
@@ -41,6 +42,13 @@ def kernel(name, parameters, body="", signature=COPY, **options):
 def test_a_launch_that_does_not_fit_the_kernel_is_refused_at_build(parameters, message, name):
     with pytest.raises(tto.CompileError, match=message):
         kernel(name, parameters).build(X, arch="sm_90")
+
+
+def test_a_template_builds_for_every_dtype(name):
+    source = "template <class T> __global__ void copy(const T* x, T* out, int n) { *out = *x; }"
+    op = tto.cuda_op(name, source, signature="(x: T[n]) -> T[n]", grid=1, block=1)
+    examples = [torch.empty(1, dtype=dtype.torch, device="meta") for dtype in DTYPES.values()]
+    assert len({op.build(x, arch="sm_90").path for x in examples}) == len(DTYPES)
 
 
 def test_definitions_that_are_refused(name):

@@ -91,7 +91,7 @@ def graph_inputs(signature: Signature, case: Case) -> dict[str, Input]:
     inputs = {}
     for name, declared in signature.inputs.items():
         dtype = case.binding.dtype(declared)
-        if dtype.startswith(("complex", "float4")):
+        if dtype.startswith("float4"):
             raise case.refuse(f"argument {name!r} has dtype {dtype}, which TVMScript has no arithmetic for")
         tensor = inputs[name] = Input(dtype, sizes(case, declared.shape), name)
         if declared.strided:

@@ -111,6 +111,9 @@ class ScriptRecipe(Recipe):
             return self._parsed[key]
 
     def _for(self, case: Case) -> Parsed:
+        for name in self.signature.inputs:
+            if (dtype := case.dtype(name)).startswith("complex"):
+                raise case.refuse(f"argument {name!r} is {dtype}, which TVM lacks; see torch.view_as_real")
         try:
             return self._get({name: case.variables[name] for name in self._names})
         except DefinitionError as error:
