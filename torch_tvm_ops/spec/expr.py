@@ -65,7 +65,6 @@ _PRECEDENCE = {"or": 1, "and": 2, "+": 5, "-": 5, "*": 6, "//": 6, "%": 6} | dic
     ("==", "!=", "<", "<=", ">", ">="), 4
 )
 _ARITY = {"ceildiv": (2, 2), "next_pow2": (1, 1), "min": (2, MAX_DEPTH), "max": (2, MAX_DEPTH)}
-FUNCTION_NAMES = frozenset({*_ARITY, "stride", "address"})
 
 
 def truth(value: Any) -> Any:
