@@ -195,7 +195,8 @@ case("max/special", partial(R.max, axis=1), partial(torch.amax, dim=1), SPECIAL,
 case("min", partial(R.min, axis=1), partial(torch.amin, dim=1), CUBE, dtypes=ALL)
 case("prod", partial(R.prod, axis=1), lambda x: x.prod(1).to(x.dtype), M, dtypes=NUMBERS)
 case("mean", partial(R.mean, axis=(1, 2)), partial(torch.mean, dim=(1, 2)), CUBE)
-case("variance", partial(R.variance, axis=1), partial(torch.var, dim=1, correction=0), Data(CUBE, 100, 103))
+# A large mean defeats a one-pass formula. It costs torch digits too, so the reference subtracts it, exactly.
+case("variance", partial(R.variance, axis=1), lambda x: (x - 100).var(1, correction=0), Data(CUBE, 100, 103))
 case("std", R.std, partial(torch.std, correction=0), CUBE)
 for n in ("argmax", "argmin"):
     case(n, partial(operator(n), axis=1), partial(getattr(torch, n), dim=1), CUBE, dtypes=NUMBERS)
