@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -60,6 +61,22 @@ def test_a_bundle_runs_with_no_compiler_and_an_empty_cache(bundle, tmp_path):
     assert output == "['bundled::axpy', 'bundled::norm', 'bundled::outer'] [3.0, 3.0]\n[] False"
 
 
+def test_loaded_ops_outlive_the_cache_and_their_file(bundle, tmp_path):
+    shutil.copy(bundle, copy := tmp_path / "copy.tto")
+    code = f"""
+    import os, shutil
+    ops = tto.load("{copy}")
+    os.remove("{copy}")
+    shutil.rmtree("{tmp_path}/cache")
+    y = ops["norm"](torch.ones(2, 4), w := torch.ones(4, requires_grad=True))
+    shutil.rmtree("{tmp_path}/cache")
+    y.sum().backward()
+    print(y.round().tolist(), w.grad.round().tolist())
+    """
+    output = processes.run(code, tmp_path, PATH="", TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache")
+    assert output == f"{[[1.0] * 4] * 2} {[2.0] * 4}"
+
+
 def test_loaded_ops_compile_and_name_a_missing_variant(bundle):
     ops = tto.load(bundle)
     x = torch.ones(2, 5)
@@ -91,16 +108,19 @@ def test_every_language_from_a_bundle_that_was_built_with_no_gpu(device, tmp_pat
     assert processes.run(code, tmp_path, PATH="", TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache") == "7\n[] False"
 
 
-def test_under_another_torch_the_runtime_is_rebuilt_or_the_message_says_how(bundle, tmp_path, monkeypatch):
+def test_under_another_torch_the_runtime_is_rebuilt_or_the_message_says_how(bundle, tmp_path):
     other = rewritten(
         bundle, tmp_path / "other.tto", lambda document, _: document["runtime"].update(key="other")
     )
     assert tto.load(other)["outer"](torch.ones(2)).tolist() == [3, 3] and not runtime._offered
-    monkeypatch.setenv("TORCH_TVM_OPS_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CXX", raising=False)
-    with pytest.raises(tto.CompileError, match="python -m torch_tvm_ops prebuild"):
-        tto.load(other)
+    code = f"""
+    try:
+        tto.load("{other}")
+    except tto.CompileError as error:
+        print(error)
+    """
+    output = processes.run(code, tmp_path, PATH="", CXX="", TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache")
+    assert "python -m torch_tvm_ops prebuild" in output
 
 
 def _first(document):

@@ -8,13 +8,11 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ..engine import cache, runtime
+from ..engine import runtime
 from ..engine.recipe import NoGradient
-from ..engine.variant import Variant
 from ..errors import BundleError, DefinitionError
 from ..pytorch.op import BUILT_IN, Build, Op, check_available, registry
 from ..spec import expr
@@ -25,7 +23,7 @@ from ..spec.target import Target
 from ..toolchain import locate
 from . import manifest
 from .manifest import Manifest, StoredOp, StoredRuntime, StoredVariant
-from .prebuilt import Prebuilt
+from .prebuilt import Files, Prebuilt
 
 MANIFEST = "manifest.json"
 MAX_BYTES = 8 << 30  # unpacked
@@ -120,7 +118,7 @@ def load(path: str | os.PathLike[str]) -> "Loaded":
     """Registers a bundle's ops and returns them by name. A bundle is code: load only what you trust."""
     try:
         with zipfile.ZipFile(path) as archive:
-            index, folder = _unpack(archive)
+            index, files = _unpack(archive)
     except BundleError as error:
         raise BundleError(f"cannot load {path}: {error}") from None
     except FileNotFoundError:
@@ -130,11 +128,11 @@ def load(path: str | os.PathLike[str]) -> "Loaded":
     if index.runtime.torch.split()[-1:] != locate.torch_build().split()[-1:]:
         raise BundleError(f"cannot load {path}: it is for another kind of CPU (torch {index.runtime.torch})")
     if index.runtime.key == runtime.key():
-        runtime.offer(folder / index.runtime.library)
-    runtime.path()  # Under another torch build, this builds one or says how to get one.
+        runtime.offer(files.path(index.runtime.library))
+    runtime.load()  # Under another torch build, this builds one or says how to get one.
     caller = str(sys._getframe(1).f_globals.get("__name__"))
     owners = {stored.name: _owner(stored, caller) for stored in index.ops}
-    return Loaded({stored.name: _register(stored, folder, owners[stored.name]) for stored in index.ops})
+    return Loaded({stored.name: _register(stored, files, owners[stored.name]) for stored in index.ops})
 
 
 class Loaded(dict[str, Op]):
@@ -147,7 +145,7 @@ class Loaded(dict[str, Op]):
         return matches[0]
 
 
-def _unpack(archive: zipfile.ZipFile) -> tuple[Manifest, Path]:
+def _unpack(archive: zipfile.ZipFile) -> tuple[Manifest, Files]:
     sizes = {member.filename: member.file_size for member in archive.infolist()}
     if MANIFEST not in sizes:
         raise BundleError(f"it has no {MANIFEST}")
@@ -160,14 +158,7 @@ def _unpack(archive: zipfile.ZipFile) -> tuple[Manifest, Path]:
         raise BundleError(f"it holds {min(stray)!r:.80}, a path that is not one of its own")
     if missing := index.files() - sizes.keys():
         raise BundleError(f"it is damaged: the file {min(missing)} is missing")
-    files = dict(_checked(archive, index.files()))
-
-    def write(folder: Path) -> dict[str, Any]:
-        for name, data in files.items():
-            (folder / name).write_bytes(data)
-        return {}
-
-    return index, cache.obtain(digest("bundle", sorted(files)), write).folder
+    return index, Files(dict(_checked(archive, index.files())))
 
 
 def _checked(archive: zipfile.ZipFile, names: Iterable[str]) -> Iterator[tuple[str, bytes]]:
@@ -189,19 +180,10 @@ def _owner(stored: StoredOp, caller: str) -> str:
     return caller
 
 
-def _register(stored: StoredOp, folder: Path, owner: str) -> Op:
-    def variants(listed: list[StoredVariant]) -> list[Variant]:
-        return [Variant(folder / v.library, folder / v.source, v.facts) for v in listed]
-
-    backward = Prebuilt(
-        digest(stored.fingerprint, [v.library for v in stored.backward]), variants(stored.backward)
-    )
-    recipe = Prebuilt(
-        stored.fingerprint,
-        variants(stored.variants),
-        tuple(stored.gradients),
-        backward if stored.backward else None,
-    )
+def _register(stored: StoredOp, files: Files, owner: str) -> Op:
+    fingerprint = digest(stored.fingerprint, [variant.library for variant in stored.backward])
+    backward = Prebuilt(fingerprint, files, stored.backward) if stored.backward else None
+    recipe = Prebuilt(stored.fingerprint, files, stored.variants, tuple(stored.gradients), backward)
     earlier = registry.get(stored.name)
     if earlier and isinstance(earlier.recipe, Prebuilt) and earlier.recipe.fingerprint == stored.fingerprint:
         recipe.absorb(earlier.recipe)

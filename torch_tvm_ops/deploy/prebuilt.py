@@ -1,33 +1,66 @@
 """The recipe of an op from a bundle: it chooses among finished variants, and builds nothing."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from ..engine import cache
 from ..engine.recipe import Recipe
 from ..engine.variant import Variant, identity
 from ..spec.case import Case
+from ..spec.fingerprint import digest
 from ..spec.signature import Signature
 from ..spec.target import Target
+from .manifest import StoredVariant
+
+
+class Files:
+    """A bundle's members. They are unpacked into the cache, and again if it has dropped them."""
+
+    def __init__(self, members: dict[str, bytes]) -> None:
+        self._members = members
+        self._folder = self._unpack()
+
+    def path(self, name: str) -> Path:
+        if not (self._folder / name).exists():
+            self._folder = self._unpack()
+        return self._folder / name
+
+    def _unpack(self) -> Path:
+        def write(folder: Path) -> dict[str, Any]:
+            for name, data in self._members.items():
+                (folder / name).write_bytes(data)
+            return {}
+
+        return cache.obtain(digest("bundle", sorted(self._members)), write).folder
 
 
 class Prebuilt(Recipe):
     def __init__(
         self,
         fingerprint: str,
-        variants: list[Variant],
+        files: Files,
+        variants: list[StoredVariant],
         gradients: tuple[str, ...] = (),
         backward: "Prebuilt | None" = None,
     ) -> None:
-        self.fingerprint, self.variants = fingerprint, variants
+        self.fingerprint = fingerprint
+        self._variants = [(variant, files) for variant in variants]
         self._gradients, self._backward = gradients, backward
 
     def absorb(self, other: "Prebuilt") -> None:
         """Takes on the variants of the same op from a bundle that was loaded earlier."""
-        self.variants += [variant for variant in other.variants if variant not in self.variants]
+        known = [variant for variant, _ in self._variants]
+        self._variants += [(variant, files) for variant, files in other._variants if variant not in known]
         if self._backward and other._backward and self._gradients == other._gradients:
             self._backward.absorb(other._backward)
 
     def ready(self, case: Case) -> list[Variant]:
-        usable = (v for v in self.variants if _runs_on(Target(v.facts.arch), case.target))
+        usable = (
+            Variant(files.path(v.library), files.path(v.source), v.facts)
+            for v, files in self._variants
+            if _runs_on(Target(v.facts.arch), case.target)
+        )
         return sorted(usable, key=lambda variant: variant.facts.general)
 
     def obtain(self, case: Case) -> Variant:
@@ -35,7 +68,7 @@ class Prebuilt(Recipe):
             if variant.facts.serves(replace(case, target=Target(variant.facts.arch))):
                 return variant
         stored = dict.fromkeys(
-            _describe(vars(v.facts), v.facts.guards * v.facts.general) for v in self.variants
+            _describe(vars(v.facts), v.facts.guards * v.facts.general) for v, _ in self._variants
         )
         raise case.refuse(
             f"its bundle has no variant for {_describe(identity(case), [])} at these sizes. It has: "

@@ -81,7 +81,7 @@ def _open(library: Path, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL:
         raise CompileError(f"cannot load {library}: {error}") from None
 
 
-def _load() -> ctypes.CDLL:
+def load() -> ctypes.CDLL:
     global _library
     with _lock:
         if _library is None:
@@ -92,10 +92,10 @@ def _load() -> ctypes.CDLL:
 
 
 def _call(name: str, *args: object) -> ctypes.c_void_p:
-    function = getattr(_load(), name)
+    function = getattr(load(), name)
     function.restype = ctypes.c_void_p
     if (result := function(*args)) is None:
-        raise CompileError(_load().tto_last_error().decode(errors="replace"))
+        raise CompileError(load().tto_last_error().decode(errors="replace"))
     return ctypes.c_void_p(result)
 
 
@@ -129,4 +129,4 @@ class NativeOp:
         self._installed.add(installed)
 
     def close(self) -> None:
-        _load().tto_unregister(self._registration)
+        load().tto_unregister(self._registration)
