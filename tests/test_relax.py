@@ -125,6 +125,23 @@ def test_differently_named_sizes_meet_as_in_torch(device, name):
         product(torch.ones(2, 3, device=device), torch.ones(4, 1, device=device))
 
 
+def _check_gradients_of_sizes_that_broadcast(device, name):
+    op = define(name, lambda x, y: R.tanh(emit(x * y)), (("a", "b"), F32), (("c", "d"), F32))
+    for shapes in (((4, 8), (4, 8)), ((4, 8), (1, 8)), ((4, 1), (1, 3)), ((1, 1), (70, 9)), ((0, 2), (1, 2))):
+        inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+        results = op(*inputs), torch.mul(*inputs).tanh()
+        weights = torch.randn_like(results[0])
+        torch.testing.assert_close(*(torch.autograd.grad(y, inputs, weights) for y in results))
+
+
+def test_gradients_of_sizes_that_broadcast(name):
+    _check_gradients_of_sizes_that_broadcast("cpu", name)
+
+
+def test_gradients_of_sizes_that_broadcast_as_scheduled_for_the_gpu(gpu_code, name):
+    _check_gradients_of_sizes_that_broadcast(gpu_code, name)
+
+
 def test_scalars_constants_tuples_and_calls(device, name):
     table = relax.const(torch.arange(300.0).numpy())
 

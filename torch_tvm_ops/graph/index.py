@@ -103,6 +103,16 @@ def host(op: str, *values: Index, signed: bool = False) -> Node:
     return symbol(expr.apply(op, *(to_expr(of(value)) for value in values)), signed)
 
 
+def stretch(position: Node, size: Node) -> Node:
+    """`position`, or 0 if `size` turns out to be 1 and so broadcasts."""
+    return mul(position, host("!=", size, 1))
+
+
+def is_switch(atom: Node) -> bool:
+    """Whether it is a factor from `stretch`, which is 0 or 1."""
+    return atom.op == "symbol" and isinstance(atom.attr[0], expr.Apply) and atom.attr[0].op == "!="
+
+
 def opaque(size: Node) -> Node:
     """A size as one product, which is what division can cancel."""
     return symbol(to_expr(size)) if len(terms(size)) > 1 and is_uniform(size) else size

@@ -22,12 +22,11 @@ def invert(indices: Sequence[Node], axes: Sequence[Node], at: Sequence[Node]) ->
         if whole in axes and (groups := index.exact_quotient(whole.args[0], size)):  # a loop over two axes
             pair = [index.axis(groups), index.axis(size)]
             joined = {whole: index.flatten(pair, [groups, size])}
-            split = invert(
-                [substitute(i, joined) for i in indices], [*(a for a in axes if a is not whole), *pair], at
-            )
-            if split is not None:
-                split.values[whole] = substitute(joined[whole], split.values)
-            return split
+            return _as_pair([substitute(i, joined) for i in indices], axes, at, whole, pair, joined[whole])
+    for monomial in (m for position in indices for m in index.terms(position)):
+        whole, switch = (next(filter(test, monomial), None) for test in (axes.__contains__, index.is_switch))
+        if whole is not None and switch is not None:
+            return _switched(indices, axes, at, whole, switch)
     inverse = Inverse({axis: ZERO for axis in axes if axis.args[0] is ONE}, TRUE, [])
     for position, target in zip(indices, at, strict=True):
         position = substitute(position, {a: v for a, v in inverse.values.items() if v is ZERO})
@@ -35,6 +34,44 @@ def invert(indices: Sequence[Node], axes: Sequence[Node], at: Sequence[Node]) ->
             return None
     inverse.free = [axis for axis in axes if axis not in inverse.values]
     return inverse
+
+
+def _as_pair(
+    indices: Sequence[Node],
+    axes: Sequence[Node],
+    at: Sequence[Node],
+    whole: Node,
+    pair: Sequence[Node],
+    joined: Node,
+) -> Inverse | None:
+    """Solves with two axes in the place of `whole`, whose value is `joined`."""
+    split = invert(indices, [*(axis for axis in axes if axis is not whole), *pair], at)
+    if split is not None:
+        split.values[whole] = substitute(joined, split.values)
+    return split
+
+
+def _switched(
+    indices: Sequence[Node], axes: Sequence[Node], at: Sequence[Node], whole: Node, switch: Node
+) -> Inverse | None:
+    """An axis that may broadcast is the sum of one that moves through the elements and one that
+    stays on the same. `switch` says which of them has its length; the other has one turn."""
+    extra = index.sub(whole.args[0], 1)
+    pair = [index.axis(index.add(1, index.mul(extra, on))) for on in (switch, index.sub(1, switch))]
+    joined, placed = index.add(*pair), []
+    for position in indices:
+        step = index.coefficient(position, whole)
+        if step is None or (stride := index.exact_quotient(step, switch)) is None:
+            return None
+        placed.append(index.add(substitute(position, {whole: ZERO}), index.mul(stride, pair[0])))
+    return _as_pair(placed, axes, at, whole, pair, joined)
+
+
+def _may_vanish(step: Node, axes: Sequence[Node]) -> bool:
+    """Whether a step can be 0 while none of the axes is empty."""
+    extents = [index.terms(axis.args[0]) for axis in axes if axis.args]
+    factors = {atom for terms in extents for monomial in terms for atom in monomial}
+    return any(atom not in factors for monomial in index.terms(step) for atom in monomial)
 
 
 def _solve(position: Node, axes: Sequence[Node], target: Node, inverse: Inverse) -> bool:
@@ -51,6 +88,8 @@ def _solve(position: Node, axes: Sequence[Node], target: Node, inverse: Inverse)
             offset = index.add(offset, index.mul(step, index.sub(axis.args[0], 1)))
             step = index.mul(step, -1)
         if not index.is_nonnegative(step) or len(index.terms(step)) != 1:
+            return False
+        if _may_vanish(step, [*axes, *find("axis", target)]):
             return False
         steps[axis] = step
     rest = index.sub(target, offset)

@@ -121,8 +121,6 @@ class Sizes:
 
         def element(at: list[Node]) -> Node:
             pairs = zip(at[extra:], tensor.shape, is_unsure, strict=True)
-            return shaping.spread(
-                tensor, [index.mul(i, index.host("!=", n, 1)) if unsure else i for i, n, unsure in pairs]
-            )
+            return shaping.spread(tensor, [index.stretch(i, n) if unsure else i for i, n, unsure in pairs])
 
         return compute(shape, element)
