@@ -102,6 +102,16 @@ def _split(value: Node, own: Node) -> tuple[str, Node] | None:
     return None
 
 
+def _left(store: Access) -> list[Node]:
+    """The loops that a store can be moved out of, as it belongs to their first turn."""
+    place = (*store.array.private, *(store.indices or ()))
+    return [loop for loop in store.first_of if not any(position.varies_with(loop) for position in place)]
+
+
+def _have_turns(loops: Sequence[Node]) -> Node:
+    return scalar.all_of(*(index.less(0, loop.args[0]) for loop in loops))
+
+
 class _Lifter:
     def __init__(self, found: reading.Reading) -> None:
         self.found = found
@@ -128,30 +138,29 @@ class _Lifter:
         if accesses and not array.is_parameter and array.size is ONE and accesses[0].kind == "write":
             first, *rest = accesses
             depth = len(first.loops)
-            if (
-                not first.conditions
-                and not first.is_initial
-                and all(a.loops[:depth] == first.loops for a in rest)
-            ):
+            is_certain = not first.conditions and not first.first_of
+            if is_certain and all(a.loops[:depth] == first.loops for a in rest):
                 array.private = first.loops
 
     def _is_watched(self, loop: Node, array: Array) -> bool:
-        """Checks an array that the loop carries. True if other stores see it change."""
+        """Checks an array that the loop carries: what the first turn sets, then one update, then
+        the stores that read it. True if they see it change."""
         inside = [store for store in self.stores if loop in store.loops]
-        updates = [i for i, store in enumerate(inside) if store.array is array and not store.is_initial]
+        writes = [i for i, store in enumerate(inside) if store.array is array]
+        updates = [i for i in writes if loop not in inside[i].first_of]
         readers = [
             i
             for i, store in enumerate(inside)
             for load in find("load", store.value or TRUE, *store.conditions, *(store.indices or ()))
             if load.attr is array and store.array is not array
         ]
-        initial = (store.value for store in inside if store.array is array and store.is_initial)
-        is_reset = any(value is not None and value.varies_with(loop) for value in initial)
-        if len(updates) != 1 or is_reset or any(reader < updates[0] for reader in readers):
+        if updates not in ([], writes[-1:]) or any(reader < writes[-1] for reader in readers):
             raise Irregular(f"a loop that carries {array.name} from one turn to the next")
-        return bool(readers)
+        return bool(readers and updates)
 
     def _resolve(self, value: Node, store: Access) -> Node:
+        """`value`, reading the tensors that the arrays hold when the store is made."""
+
         def current(node: Node) -> Node | None:
             if node.op != "load" or not isinstance(array := node.attr, Array):
                 return None
@@ -163,21 +172,18 @@ class _Lifter:
                 tensor, at = self.running[array][1], [*at, self.running[array][0]]
             return scalar.masked(tensor[at], mask)
 
-        return rewrite(value, current)
+        return substitute(rewrite(value, current), dict.fromkeys(_left(store), ZERO))
 
     def _apply(self, store: Access, scanned: Node | None) -> Tensor:
         array, value = store.array, store.value
         assert value is not None and store.indices is not None
         shape = (*(axis.args[0] for axis in array.private), *array.shape)
         indices = [self._resolve(position, store) for position in (*array.private, *store.indices)]
-        loops = [a for a in store.loops if not store.is_initial or any(i.varies_with(a) for i in indices)]
-        conditions = [
-            c
-            for c in store.conditions
-            if not store.is_initial or not any(c.varies_with(a) for a in store.loops if a not in loops)
-        ]
-        condition = TRUE
-        for test in conditions:
+        loops = [axis for axis in store.loops if axis not in _left(store)]
+        # A fresh array gets a reduction's constant first value even if the reduction is empty.
+        is_blank = array not in self.state and not find("load", value, *indices, *store.conditions)
+        condition = TRUE if is_blank else _have_turns(_left(store))
+        for test in store.conditions:
             condition = scalar.all_of(condition, scalar.masked(test, condition))
         own = array[store.indices]
         reads_itself = [load for load in find("load", value, condition) if load.attr is array]
@@ -192,7 +198,8 @@ class _Lifter:
         is_partial = inverse is None or scalar.all_of(inverse.reached, condition) is not TRUE
         is_in_place = is_partial and isinstance(old, Input) and not (inverse and inverse.free)
         is_repeated = inverse is not None and any(
-            substitute(n, inverse.values).varies_with(*inverse.free) for n in (value, condition)
+            substitute(n, inverse.values).varies_with(*inverse.free)
+            for n in (self._resolve(value, store), condition)
         )
         if is_elsewhere or (
             parts is None and (is_repeated or (reads_itself and (inverse is None or inverse.free)))
@@ -216,9 +223,8 @@ class _Lifter:
         before = old[positions(axes)]
         if parts is None or not inverse.free:
             new = substitute(self._resolve(value, store), inverse.values)
-            where = scalar.all_of(
-                inverse.reached, scalar.masked(substitute(condition, inverse.values), inverse.reached)
-            )
+            reached = scalar.all_of(inverse.reached, _have_turns(inverse.free))
+            where = scalar.all_of(reached, scalar.masked(substitute(condition, inverse.values), reached))
             return Map(array.dtype, shape, axes, scalar.choose(where, new, before))
         kind, term = parts
         term = scalar.choose(condition, self._resolve(term, store), scalar.identity(kind, term.dtype))

@@ -38,7 +38,7 @@ class Access:
     conditions: tuple[Node, ...]
     is_on_device: bool
     value: Node | None = None  # what a write stores
-    is_initial: bool = False  # a reduction's first value
+    first_of: tuple[Node, ...] = ()  # It happens only in the first turn of these loops.
 
 
 def is_buffer(variable: Any) -> bool:
@@ -95,6 +95,10 @@ def _separates(loop: Node, accesses: list[Access]) -> bool:
     return False
 
 
+def _conjuncts(condition: Node) -> list[Node]:
+    return [c for arg in condition.args for c in _conjuncts(arg)] if condition.op == "and" else [condition]
+
+
 def read(function: Any, values: dict[int, Node] | None = None, keeps_nan: bool = False) -> Reading:
     """`values` gives the size variables and scalar parameters. Others stand for themselves."""
     reader = _Reader(function, values or {}, keeps_nan)
@@ -118,7 +122,7 @@ class _Reader(Converter):
         self._loops: tuple[Node, ...] = ()
         self._conditions: tuple[Node, ...] = ()
         self._is_on_device = self.reading.is_bound
-        self._is_initial = False
+        self._first_of: tuple[Node, ...] = ()
         self._named: dict[Array, tuple[Node, int]] = {}  # each with the number of accesses before it
         self._aliases: dict[int, list[Array]] = {}
         self._stores = Counter(key(store.buffer) for store in contains(function.body, tirx.BufferStore))
@@ -139,7 +143,7 @@ class _Reader(Converter):
     ) -> None:
         at = None if indices is None else tuple(indices)
         place = (self._loops, self._conditions, self._is_on_device)
-        self.reading.accesses.append(Access(array, kind, at, *place, value, self._is_initial))
+        self.reading.accesses.append(Access(array, kind, at, *place, value, self._first_of))
 
     @contextlib.contextmanager
     def _setting(self, **changes: Any) -> Iterator[None]:
@@ -292,15 +296,10 @@ class _Reader(Converter):
 
     def _visit_ifthenelse(self, statement: Any) -> None:
         test = self._tolerant(statement.condition, "bool")
-        first_turn = next((axis for axis in self._loops if test is index.equal(axis, 0)), None)
-        store = statement.then_case
-        if first_turn is not None and statement.else_case is None and isinstance(store, tirx.BufferStore):
-            if not any(self._tolerant(i, INDEX).varies_with(first_turn) for i in store.indices):
-                with self._setting(is_initial=True):
-                    return self.visit(store)
-        for body, condition in ((store, test), (statement.else_case, scalar.negation(test))):
+        for body, condition in ((statement.then_case, test), (statement.else_case, scalar.negation(test))):
             if body is not None:
-                with self._under(condition):
+                first = [axis for axis in self._loops if index.equal(axis, 0) in _conjuncts(condition)]
+                with self._under(condition), self._setting(first_of=(*self._first_of, *first)):
                     self.visit(body)
 
     def _visit_sblockrealize(self, realize: Any) -> None:
@@ -314,7 +313,9 @@ class _Reader(Converter):
         first = len(self.reading.accesses)
         with self._under(self._tolerant(realize.predicate, "bool")):
             if block.init is not None:
-                with self._setting(is_initial=True):
+                reduced = [self.values[key(v.var)] for v in block.iter_vars if v.iter_type == v.CommReduce]
+                turns = [axis for axis in self._loops if any(r.varies_with(axis) for r in reduced)]
+                with self._setting(first_of=(*self._first_of, *turns)):
                     self.visit(block.init)
             self.visit(block.body)
         written, declared = (

@@ -63,6 +63,8 @@ def _bind_nest(nest: Any, found: reading.Reading, allow_serial: bool) -> Any:
         # A parallel loop inside a serial one may move out, as no turn of it touches another's data.
         (serial if found.carried(axis) else parallel).append(body)
         body = body.body
+    if any(found.loops[key(loop.loop_var)].args[0] is index.ZERO for loop in parallel):
+        return tirx.Evaluate(0)
     if not parallel and not allow_serial:
         _check_short(nest, found)
     for loop in reversed(serial):
