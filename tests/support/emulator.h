@@ -1,5 +1,6 @@
 // Enough of CUDA to run the scheduled kernels on the CPU: a fiber for each thread of a block, and a
-// real thread for each block of a cluster. A misaligned vector traps, as it would on the GPU.
+// real thread for each block of a cluster. A misaligned vector traps, as it would on the GPU. Each warp
+// runs as far ahead as barriers let it, in either order, so a missing barrier tends to change a result.
 #include <assert.h>
 #include <math.h>
 #include <pthread.h>
@@ -89,6 +90,17 @@ static void fiber() {
   for (;;) yield();
 }
 
+static void run_warp(unsigned warp, bool backward) {
+  unsigned exchanges;
+  do {
+    exchanges = state.warps[warp].generation;
+    for (unsigned lane = 0; lane < 32; ++lane) {
+      threadIdx.x = warp * 32 + (backward ? 31 - lane : lane);
+      switch_stack(&state.scheduler, state.stacks[threadIdx.x]);
+    }
+  } while (((volatile Barrier&)state.warps[warp]).generation != exchanges);
+}
+
 struct Work { void (*body)(void**); void** parameters; int64_t grid, block, size, rank; Cluster* cluster; };
 
 static void* run_blocks(void* given) {
@@ -104,8 +116,9 @@ static void* run_blocks(void* given) {
       top[-2] = (void*)fiber;
       state.stacks[t] = top - 8;
     }
+    const unsigned warps = blockDim.x / 32, backward = blockIdx.x % 2;
     for (state.finished = 0; ((volatile unsigned&)state.finished) < blockDim.x;)
-      for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) switch_stack(&state.scheduler, state.stacks[threadIdx.x]);
+      for (unsigned warp = 0; warp < warps; ++warp) run_warp(backward ? warps - 1 - warp : warp, backward);
   }
   free(memory);
   return 0;

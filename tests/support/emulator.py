@@ -17,7 +17,7 @@ def _compile(unit):
     for name in set(re.findall(r"\b(tto_\w+_\d+)\(", code)):
         code += f'extern "C" void run_{name}(long g, long b, long c, void** p) {{ Entry<{name}>::launch(g, b, c, p); }}\n'
     command = [*locate.cxx(), "-std=c++17", "-O0", "-w", "-fPIC", "-fno-strict-aliasing", "-fwrapv", "-c"]
-    command += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fvisibility=hidden"]
+    command += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-fvisibility=hidden"]
     command += [f"-I{Path(__file__).parent}", f"-I{locate.CSRC / 'kernels'}", "-x", "c++", "-", "-o"]
     output = Path(recipe.cache.root(), f"emulated-{id(unit)}-{hash(code)}.o")
     output.parent.mkdir(parents=True, exist_ok=True)
