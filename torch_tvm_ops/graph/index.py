@@ -201,7 +201,7 @@ def divmod_(value: Index, by: Index) -> tuple[Node, Node]:
         return whole, rest
     if is_uniform(rest) and is_uniform(divisor):
         safe = divisor if divisor.op == "const" else host("max", divisor, 1)
-        if not is_nonnegative(rest):
+        if is_uniform(whole) and not is_nonnegative(rest):  # A size such as (2 * n - 1) // 2 stays whole.
             whole, rest = ZERO, of(value)
         return add(whole, host("//", rest, safe, signed=not is_nonnegative(rest))), host("%", rest, safe)
     for factor in _common_factors(rest, divisor):
