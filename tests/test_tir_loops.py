@@ -1,4 +1,4 @@
-"""Plain loop nests, against the same text run by Python. Lifting must never change their meaning."""
+"""Plain loop nests, against the same text run by Python. Compiling must never change their meaning."""
 
 import random
 import textwrap
@@ -80,20 +80,27 @@ def define(name, body):
     return tto.tvm_op(name, head + textwrap.indent(text, "    "), mutates_args=tuple("yabs"))
 
 
-def lifts_faithfully(name, body, device):
-    """False if it is not lifted. If it is, it must agree with Python."""
-    op = define(name, body)
-    for n, d in ((1, 1), (5, 6)):
-        shapes = {key: eval(shape, {"n": n, "d": d}) for key, shape in SHAPES.items()}
-        arrays = {key: torch.randint(-3, 4, shape).numpy() for key, shape in shapes.items()}
+def samples(n, d):
+    shapes = {key: eval(shape, {"n": n, "d": d}) for key, shape in SHAPES.items()}
+    return {key: torch.randint(-3, 4, shape) for key, shape in shapes.items()}
+
+
+def assert_like_python(op, body, device):
+    for n, d in ((1, 1), (6, 5)):
+        arrays = {key: tensor.numpy() for key, tensor in samples(n, d).items()}
         tensors = [torch.tensor(array, device=device) for array in arrays.values()]
-        try:
-            op(*tensors)
-        except tto.CompileError as error:
-            assert "not lifted" in str(error), body
-            return False
+        op(*tensors)
         exec(body, {**arrays, "n": n, "d": d, "T": AS_PYTHON})
         assert [t.tolist() for t in tensors] == [array.tolist() for array in arrays.values()], body
+
+
+def lifts_faithfully(name, body, device):
+    """False if it is not lifted. If it is, it must agree with Python."""
+    try:
+        assert_like_python(define(name, body), body, device)
+    except tto.CompileError as error:
+        assert "not lifted" in str(error), body
+        return False
     return True
 
 
@@ -127,5 +134,22 @@ def test_random_nests(name):
 def test_a_parallel_loop_with_no_turns_launches_nothing(name):
     body = "for i in range(n):\n    for j in range(0):\n        y[i, j] = y[i, j] * y[i, j] + a[i]\n"
     body += "for i in range(n):\n    for j in range(i):\n        a[i] += x[j, 0]"
-    examples = [torch.empty(eval(shape, {"n": 5, "d": 6}), dtype=torch.int64) for shape in SHAPES.values()]
-    assert define(name, body).build(*examples, arch="sm_90").source.count("__global__") == 2  # declared first
+    source = define(name, body).build(*samples(6, 5).values(), arch="sm_90").source
+    assert source.count("__global__") == 2  # One kernel, declared first.
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "if b[j] > 0:\n    if i == 0:\n        a[i] = T.int64(9)\nelse:\n    a[i] = a[i] * 2 + x[i, j]",
+        "a[i] = a[i] * 2 + x[(n - 1 - i) % 2, 0]",
+        "a[i] = a[i] * 2 + x[(d - 1 - j) % 3, 0]",
+    ],
+    ids=["an else after a nested if", "a falling outer index", "a falling inner index"],
+)
+def test_what_tvm_alone_would_miscompile(statement, device, name):
+    """No rule takes this recurrence, so the nest is compiled as written."""
+    body = "for i in range(n):\n    for j in range(d):\n" + textwrap.indent(statement, " " * 8)
+    op = define(name, body)
+    op.build(*samples(6, 5).values(), arch="sm_90")
+    assert_like_python(op, body, device)

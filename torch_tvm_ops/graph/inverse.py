@@ -24,9 +24,9 @@ def invert(indices: Sequence[Node], axes: Sequence[Node], at: Sequence[Node]) ->
             joined = {whole: index.flatten(pair, [groups, size])}
             return _as_pair([substitute(i, joined) for i in indices], axes, at, whole, pair, joined[whole])
     for monomial in (m for position in indices for m in index.terms(position)):
-        whole, switch = (next(filter(test, monomial), None) for test in (axes.__contains__, index.is_switch))
-        if whole is not None and switch is not None:
-            return _switched(indices, axes, at, whole, switch)
+        moving, switches = [a for a in monomial if a in axes], list(filter(index.is_switch, monomial))
+        if moving and switches:
+            return _switched(indices, axes, at, moving[0], switches[0])
     inverse = Inverse({axis: ZERO for axis in axes if axis.args[0] is ONE}, TRUE, [])
     for position, target in zip(indices, at, strict=True):
         position = substitute(position, {a: v for a, v in inverse.values.items() if v is ZERO})

@@ -24,7 +24,7 @@ from ..spec import dtypes, expr
 from ..spec.expr import Expr
 from ..toolchain import nvidia
 from ..toolchain.program import Launch, Program
-from . import reading, threads
+from . import hazards, reading, threads
 from .expressions import dtype_of
 from .lift import Argument
 
@@ -80,13 +80,15 @@ def _compile(program: Program, function: Any, helpers: Any, fast_math: bool, all
                 module[callee] = helpers[callee].without_attr("global_symbol")
                 pending.append(module[callee])
     module = tirx.transform.InlinePrivateFunctions()(module)
+    for variable, part in list(module.functions.items()):
+        module[variable] = hazards.hide_falling_dividends(part)
     if target.is_cuda:
         module[name] = threads.bind(module[name], allow_serial)
     described = codegen.tvm_target(target)
     pipeline, finish_host, finish_device = tirx.get_tir_pipeline(
         "tirx" if reading.is_native(function) else "s_tir"
     )
-    with described:
+    with described, hazards.pass_context():
         host, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(described)(module)))
     program.include("tvm_host.h")
     kernels: dict[str, tuple[str, Any]] = {}
