@@ -179,10 +179,11 @@ class _Lifter:
         assert value is not None and store.indices is not None
         shape = (*(axis.args[0] for axis in array.private), *array.shape)
         indices = [self._resolve(position, store) for position in (*array.private, *store.indices)]
-        loops = [axis for axis in store.loops if axis not in _left(store)]
+        left = _left(store)
+        loops = [axis for axis in store.loops if axis not in left]
         # A fresh array gets a reduction's constant first value even if the reduction is empty.
         is_blank = array not in self.state and not find("load", value, *indices, *store.conditions)
-        condition = TRUE if is_blank else _have_turns(_left(store))
+        condition = TRUE if is_blank else _have_turns(left)
         for test in store.conditions:
             condition = scalar.all_of(condition, scalar.masked(test, condition))
         own = array[store.indices]
