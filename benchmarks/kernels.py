@@ -31,7 +31,9 @@ def contenders(number: int) -> dict:
     workload = WORKLOADS[number]
     torch._dynamo.reset()
     op = tto.tvm_op(f"bench::workload{number}", workload.module())
-    return {"ours": op, "eager": workload.theirs, "Inductor": torch.compile(workload.theirs, dynamic=False)}
+    # Inductor must not keep a configuration that it picked while the workers shared the GPU.
+    compiled = torch.compile(workload.theirs, dynamic=False, options={"autotune_local_cache": False})
+    return {"ours": op, "eager": workload.theirs, "Inductor": compiled}
 
 
 def prepare(number: int, folder: Path) -> None:
