@@ -11,6 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import languages, processes
+from support.graphs import define
+from tvm.relax import op as R
 
 import torch_tvm_ops as tto
 from torch_tvm_ops.deploy import manifest
@@ -18,7 +20,7 @@ from torch_tvm_ops.engine import runtime
 from torch_tvm_ops.pytorch.op import registry
 
 VERSION_1 = Path(__file__).with_name("manifest_v1.json")
-LOADED = 'print([m for m in ("tvm", "tvm_ffi", "cutlass", "triton") if m in sys.modules], "libtvm_compiler" in open("/proc/self/maps").read())'
+LOADED = 'print([m for m in ("tvm", "tvm_ffi", "cutlass", "triton", "sympy") if m in sys.modules], "libtvm_compiler" in open("/proc/self/maps").read())'
 
 
 @pytest.fixture(autouse=True)
@@ -53,12 +55,24 @@ def test_a_bundle_runs_with_no_compiler_and_an_empty_cache(bundle, tmp_path):
     ops = tto.load("{bundle}")
     x, w = torch.randn(3, 37, requires_grad=True), torch.randn(37)
     ours, theirs = torch.ops.bundled.norm(x, w), torch.nn.functional.rms_norm(x, (37,), w, 1e-5)
-    torch.testing.assert_close([ours, *torch.autograd.grad(ours.sum(), x)], [theirs, *torch.autograd.grad(theirs.sum(), x)])
+    for a, b in ((ours, theirs), (torch.autograd.grad(y.sum(), x)[0] for y in (ours, theirs))):
+        assert a.shape == b.shape and torch.allclose(a, b, rtol=1.3e-6, atol=1e-5)
     print(sorted(ops), ops["outer"](torch.ones(2)).tolist())
     {LOADED}
     """
     output = processes.run(code, tmp_path, PATH="", TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache")
     assert output == "['bundled::axpy', 'bundled::norm', 'bundled::outer'] [3.0, 3.0]\n[] False"
+
+
+def test_checking_sizes_imports_nothing_slow(name, tmp_path):
+    requires = ["not n == 3", "max(n, 2) > min(n, 1) or next_pow2(n) == ceildiv(n, 2)"]
+    op = define(name, R.negative, (("n",), torch.float32), requires=requires)
+    tto.save(path := tmp_path / "ops.tto", op.build(torch.ones(4)))
+    code = f"""
+    print(tto.load("{path}")["{name}"](torch.ones(1)).item())
+    {LOADED}
+    """
+    assert processes.run(code, tmp_path) == "-1.0\n[] False"
 
 
 def test_loaded_ops_outlive_the_cache_and_their_file(bundle, tmp_path):

@@ -36,6 +36,12 @@ def _next_pow2(value: Any) -> int:
     return power
 
 
+def _not(value: Any) -> Any:
+    """torch.sym_not imports sympy, which takes up to seconds."""
+    value = truth(value)
+    return not value if isinstance(value, bool) else torch.sym_not(value)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -54,7 +60,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     ">=": operator.ge,
     "and": lambda a, b: truth(a) & truth(b),
     "or": lambda a, b: truth(a) | truth(b),
-    "not": lambda a: torch.sym_not(truth(a)),
+    "not": _not,
 }
 _SYNTAX: dict[type, str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%",
