@@ -1,5 +1,6 @@
 """Each schedule rule at its boundaries: on the GPU, and emulated where there is none."""
 
+import itertools
 import math
 import random
 import re
@@ -78,14 +79,19 @@ def test_softmax_rows_of_every_class(gpu_code, name, dtype):
         (1200, 511),
         (1200, 513),
         (5000, 127),
+        (5001, 257),
+        (2201, 255),
+        *((1500, d) for d in (383, 385, 767, 769)),
+        (5, 64 * lanes),
     ]:
         check(op, lambda x: x.softmax(-1), gpu_code, dtype, (n, d))
 
 
 def test_rows_with_nan_and_infinities(gpu_code, name):
     op = define(name, lambda x: (R.nn.softmax(x), R.max(x, 1), R.argmax(x, 1), R.sum(x, 1)), (ROWS, F32))
-    for d in (3, 1000, 20001, 140000):
-        x = torch.rand(5, d, device=gpu_code)
+    for d in (3, 200, 1000, 20001, 140000):
+        x = torch.rand(7, d, device=gpu_code)
+        x[4], x[5, 1] = -1 - x[4], -math.nan
         x[0, -1], x[1, 0], x[2, d // 2], x[3] = math.nan, math.inf, -math.inf, -math.inf
         assert_like_torch(op(x), lambda x: (x.softmax(1), x.amax(1), x.argmax(1), x.sum(1)), x)
 
@@ -162,6 +168,23 @@ def test_transposes(gpu_code, name, dtype):
     assert patterns(op, meta(2, 64, 99, dtype=dtype), meta(2, 99, 64, dtype=dtype)) == ["transpose"]
     for n, d in [*zip(around(16, 64), reversed(around(16, 64)), strict=True), (128, 72), (200, 3), (65, 128)]:
         check(op, lambda x, y: x.transpose(1, 2) + y, gpu_code, dtype, (2, n, d), (2, d, n))
+    for n, d in [(512, 528), (520, 527), (577, 512), (511, 575)]:  # enough to fill the chip with full tiles
+        check(op, lambda x, y: x.transpose(1, 2) + y, gpu_code, dtype, (2, n, d), (2, d, n))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.float64])
+def test_transposes_with_a_short_axis(gpu_code, name, dtype):
+    op = define(name, lambda x, y: R.permute_dims(x - y, (0, 2, 1)), *[(("b", "n", "d"), dtype)] * 2)
+    assert patterns(op, *[meta(2, 5000, 3, dtype=dtype)] * 2) == ["transpose"]
+    for short, long in itertools.product(around(1, 4, 8, 16, 32), (1027, 4104)):
+        for shape in ((2, short, long), (2, long, short)):
+            check(op, lambda x, y: (x - y).transpose(1, 2), gpu_code, dtype, shape, shape)
+
+
+def test_transposes_of_axes_that_are_not_neighbours(gpu_code, name):
+    op = define(name, lambda x: R.permute_dims(x, (2, 1, 0)), (("a", "b", "c"), F32))
+    for shape in ((3, 50, 8), (32, 7, 32), (1, 3, 400), (400, 3, 1), (0, 3, 400), (70, 2, 40)):
+        check(op, lambda x: x.permute(2, 1, 0), gpu_code, F32, shape)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, torch.int64])
@@ -246,7 +269,9 @@ def test_the_general_variant_serves_any_shape(gpu_code, name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "body", [R.nn.softmax, lambda x: R.sum(x, 0), lambda x: R.cumsum(x, 1)], ids=["rows", "columns", "scan"]
+    "body",
+    [R.nn.softmax, lambda x: R.sum(x, 0), lambda x: R.cumsum(x, 1), R.permute_dims],
+    ids=["rows", "columns", "scan", "transpose"],
 )
 def test_a_thousand_shapes_need_few_builds(name, body):
     op, generator = define(name, body, (ROWS, torch.float16)), random.Random(0)

@@ -1,8 +1,8 @@
 // Reductions and scans across threads. Each combines in a fixed order, so a result has the same
 // bits on every run. Every thread of a block must make the same calls.
 //
-// `threads` is how many neighbouring threads share a row: a power of two up to 32, or the whole
-// block. `Id` gives each use in a kernel its own shared memory.
+// `threads` is how many neighbouring threads share a row: a power of two up to 32 (up to 64 for
+// a reduction), or the whole block. `Id` gives each use in a kernel its own shared memory.
 #pragma once
 
 #include "memory.cuh"
@@ -19,17 +19,29 @@ TTO_FUNCTION T warp_reduce(T value, unsigned threads) {
   return value;
 }
 
+template <class Op, class T>
+TTO_FUNCTION T whole_warp_reduce(Op, T value) { return warp_reduce<Op>(value, 32); }
+
+#if __CUDA_ARCH__ >= 800
+// One instruction in place of five shuffles, on integers that are ordered as the floats are.
+TTO_FUNCTION float whole_warp_reduce(Max, float value) {
+  const auto flipped = [](int bits) { return bits ^ (bits >> 31 & INT_MAX); };
+  return tto_float(flipped(__reduce_max_sync(kWholeWarp, value != value ? INT_MAX : flipped(tto_bits(value)))));
+}
+#endif
+
 // Every thread gets its row's total. `InLoop` when this call may run again.
 template <class Op, int Id, bool InLoop, class T>
 TTO_FUNCTION T row_reduce(T value, T neutral, unsigned threads) {
   __shared__ T totals[32];
   if (threads <= 32) return warp_reduce<Op>(value, threads);
-  value = warp_reduce<Op>(value, 32);
+  value = whole_warp_reduce(Op(), value);
   const unsigned lane = threadIdx.x % 32;
   if (InLoop) __syncthreads();
   if (lane == 0) totals[threadIdx.x / 32] = value;
   __syncthreads();
-  if (threads > 256) return warp_reduce<Op>(lane < threads / 32 ? totals[lane] : neutral, 32);
+  if (threads > 256) return whole_warp_reduce(Op(), lane < threads / 32 ? totals[lane] : neutral);
+  if (threads == 64) return Op()(totals[threadIdx.x / 64 * 2], totals[threadIdx.x / 64 * 2 + 1]);
   value = totals[0];  // A few independent reads finish sooner than a chain of shuffles.
 #pragma unroll
   for (unsigned warp = 1; warp < 8; ++warp) value = Op()(value, warp < threads / 32 ? totals[warp] : neutral);

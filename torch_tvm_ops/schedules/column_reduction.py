@@ -8,14 +8,16 @@ from ..graph.fusion import Group, neutral
 from ..graph.index import ONE
 from ..graph.tensor import Reduce
 from . import partials
-from .context import MULTIPROCESSORS, Context, power_of_two
+from .context import MULTIPROCESSORS, Context, either, power_of_two
 from .kernel import Kernel, Variable
 from .lanes import Lanes, align, combine, is_unit_stride, new_lane, start_loads, vector_width
 
 THREADS = 256
 ACROSS = 32
 UNROLL = 4
-ENOUGH_BLOCKS = MULTIPROCESSORS * 8
+ENOUGH_BLOCKS = MULTIPROCESSORS * 6  # These all run at once, with up to 40 registers a thread.
+FEW_TURNS = 8  # These take less time than a second kernel.
+CACHED = 2**20  # vectors
 SMALL_WINDOW = 32
 
 
@@ -48,14 +50,15 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     width = width if index.exact_quotient(count, width) else 1
     steps, vectors = group.with_role("reduce"), index.ceildiv(count, width)
     unroll = UNROLL if width > 1 else 2 * UNROLL
-    # Partial results are few and cached, so their kernel goes for depth and not for wide lines.
-    widest = power_of_two(vectors, ACROSS if may_split else ACROSS // 4)
+    # Small inputs and partial results are cached, so they go for depth and not for wide lines.
+    is_small = index.host("<=", index.mul(vectors, length), CACHED) if may_split else ONE
+    widest = power_of_two(vectors, either(is_small, ACROSS // 4, ACROSS))
     down = power_of_two(index.ceildiv(length, unroll), index.div(THREADS, widest))
     across = index.div(THREADS, down)
     blocks, stride = index.ceildiv(vectors, across), index.mul(down, unroll)
     turns, splits = index.ceildiv(length, stride), ONE
     if may_split and not context.at_most(
-        index.minimum(index.sub(turns, 4), index.sub(ENOUGH_BLOCKS, blocks)), 0
+        index.minimum(index.sub(turns, FEW_TURNS), index.sub(ENOUGH_BLOCKS, blocks)), 0
     ):
         wanted = index.div(ENOUGH_BLOCKS, index.maximum(blocks, 1))
         splits = index.maximum(index.minimum(wanted, index.ceildiv(turns, 2)), 1)

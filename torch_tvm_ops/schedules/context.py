@@ -41,13 +41,12 @@ def power_of_two(size: Index, limit: Index) -> Node:
     return index.minimum(index.host("next_pow2", size), limit)
 
 
+def either(condition: Node, yes: int, no: int) -> Node:
+    """A choice that the host makes at launch, so it needs no variant."""
+    return index.opaque(index.add(no, index.mul(condition, yes - no)))
+
+
 def row_threads(work: Index) -> Node:
     """Threads for a row with this much work: part of a warp, or whole warps."""
     warps = index.ceildiv(index.maximum(work, 1), 32)
     return power_of_two(work, index.mul(warps, 32))
-
-
-def rows_per_block(threads: Node, block: int = 128) -> Node:
-    """Rows that take part of a warp share a block."""
-    shared = index.mul(index.host("<=", threads, 32), index.host("//", block, threads))
-    return index.maximum(shared, 1)

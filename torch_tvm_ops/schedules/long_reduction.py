@@ -14,7 +14,7 @@ from ..graph.node import Node, find, substitute
 from ..graph.tensor import Tensor
 from ..spec import dtypes
 from . import partials
-from .context import MULTIPROCESSORS, Context, power_of_two
+from .context import MULTIPROCESSORS, Context, either, power_of_two
 from .kernel import Kernel, Variable
 from .lanes import combine, start_loads
 from .rows import Rows, launch_rows
@@ -22,6 +22,7 @@ from .rows import Rows, launch_rows
 THREADS = 256
 UNROLL = 4
 ENOUGH_BLOCKS = MULTIPROCESSORS * 16
+ONE_WAVE_VECTORS = 2**22  # Up to here a second wave of blocks costs more than it evens out.
 
 
 def _rescaled(group: Group, step: Step) -> Step | None:
@@ -57,7 +58,9 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     stride = index.mul(threads, unroll)
     splits = ONE
     if may_split and not context.at_most(ENOUGH_BLOCKS, rows.count):
-        wanted = index.ceildiv(ENOUGH_BLOCKS, index.maximum(rows.count, 1))
+        is_small = index.host("<=", index.mul(rows.count, rows.vectors), ONE_WAVE_VECTORS)
+        blocks = either(is_small, ENOUGH_BLOCKS // 2, ENOUGH_BLOCKS)
+        wanted = index.ceildiv(blocks, index.maximum(rows.count, 1))
         splits = index.maximum(index.minimum(wanted, index.ceildiv(rows.vectors, stride)), 1)
 
     kernel = Kernel(context, "long_row")

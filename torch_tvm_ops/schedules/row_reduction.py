@@ -44,6 +44,14 @@ class Layout:
         return index.add(index.mul(self.threads, self.cluster or ONE, chunk), number)
 
 
+def _is_short_or_small(context: Context, rows: Rows, chunks: int) -> bool:
+    """One question, so that the shapes with each answer share a variant."""
+    is_short = index.host("<=", rows.vectors, chunks * SHORT_ROW * (1 if rows.width > 1 else 2))
+    fits = index.host("<=", rows.vectors, chunks * BLOCK * 2)
+    is_small = index.host("<=", index.mul(rows.count, rows.vectors), chunks * ONE_WAVE)
+    return is_short is ONE or context.at_most(1, index.add(is_short, index.mul(fits, is_small)))
+
+
 def configure(context: Context, group: Group) -> Layout | None:
     """None if a row may be too long for registers, or is long and needs only one pass."""
     sums_columns = bool(group.with_role("column"))
@@ -64,12 +72,11 @@ def configure(context: Context, group: Group) -> Layout | None:
     held = ELEMENTS // (4 if sums_columns else 2 if streams > 1 else 1)
     chunks = max(1, min(held, most) // rows.width)
     least = 1 if rows.width > 1 else 4
-    if context.at_most(vectors, least * BLOCK * 2) and not sums_columns:
-        is_small = context.at_most(index.mul(rows.count, vectors), least * ONE_WAVE)
-        if is_small or context.at_most(vectors, least * SHORT_ROW * (1 if rows.width > 1 else 2)):
-            return layout(least, 2 * BLOCK)
-    if rows.width == 1 and chunks > 8 and context.at_most(vectors, BLOCK):
-        return layout(8, BLOCK)  # More would leave a row too few threads to fill a cache line.
+    if not sums_columns and _is_short_or_small(context, rows, least):
+        return layout(least, 2 * BLOCK)
+    for count in (8, 12, 16, 24):  # A warp takes the row, and computes its empty chunks too.
+        if rows.width == 1 and chunks > count and context.at_most(vectors, 32 * count):
+            return layout(count, BLOCK)
     for count in (chunks, 2 * chunks) if sums_columns else (chunks,):
         if context.at_most(vectors, count * BLOCK):
             return layout(count, BLOCK)

@@ -10,9 +10,11 @@ from ..graph import index, scalar
 from ..graph.fusion import Group
 from ..graph.index import ZERO
 from ..graph.node import Node, substitute
-from .context import Context, rows_per_block
+from .context import Context
 from .kernel import Kernel
 from .lanes import Lanes, accesses, align, new_lane, vector_width
+
+SHARED_BLOCK = 128  # A GPU starts about one block in a clock, so smaller ones would starve it.
 
 
 @dataclass
@@ -85,9 +87,13 @@ def _is_plain(start: Node) -> bool:
     return index.is_nonnegative(start) and all(a.op != "checked" for m in index.terms(start) for a in m)
 
 
-def launch_rows(kernel: Kernel, count: Node, threads: Node, max_block: int) -> tuple[Node, Node]:
-    """Gives `threads` to each of `count` rows. Returns a thread's row, and its number there."""
-    per_block = rows_per_block(threads)
+def launch_rows(
+    kernel: Kernel, count: Node, threads: Node, max_block: int, shares_up_to: int = 64
+) -> tuple[Node, Node]:
+    """Gives `threads` to each of `count` rows, which share blocks if that is few. Returns a thread's
+    row, and its number there."""
+    sharing = index.mul(index.host("<=", threads, shares_up_to), index.host("//", SHARED_BLOCK, threads))
+    per_block = index.maximum(sharing, 1)
     block, thread = kernel.launch(index.ceildiv(count, per_block), index.mul(per_block, threads), max_block)
     inner, number = index.divmod_(thread, threads)
     return kernel.position(index.add(index.mul(block, per_block), inner)), kernel.position(number, threads)

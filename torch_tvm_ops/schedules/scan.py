@@ -36,7 +36,7 @@ def schedule(context: Context, group: Group) -> list[Kernel]:
         _chained(kernel, rows, step, chunks)
         return [kernel]
     threads = index.minimum(row_threads(index.ceildiv(rows.vectors, chunks)), THREADS)
-    row, number = launch_rows(kernel, rows.count, threads, THREADS)
+    row, number = launch_rows(kernel, rows.count, threads, THREADS, shares_up_to=32)
     is_row, row = index.less(row, rows.count), kernel.position(row, rows.count)
     carry = Variable(kernel, neutral(step))
     with kernel.loop(index.ceildiv(rows.vectors, index.mul(threads, chunks))) as turn:

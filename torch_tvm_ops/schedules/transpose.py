@@ -1,6 +1,6 @@
 """Transposes: a tile is read along the input's rows, and written along the output's."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..graph import index, scalar
 from ..graph.fusion import Group
@@ -8,13 +8,16 @@ from ..graph.inlining import read
 from ..graph.node import Node, find, substitute
 from ..graph.tensor import positions
 from ..spec.dtypes import DTYPES
-from .context import Context
+from .context import MULTIPROCESSORS, Context, power_of_two
 from .kernel import Kernel
 from .lanes import VECTOR_BYTES, Lanes, accesses, new_lane, start_loads
 
 THREADS = 512
 TILE = 64
-MIN_EXTENT = 16  # Below this, most of a tile would be empty, and caches do the job.
+BANKS = 32
+SMALL_MATRIX = 1024  # elements: most of a tile would be empty, and caches do the job
+FEW_ROWS = 8  # A warp reads whole sectors from so few input rows, with no tile.
+FEW_ELEMENTS = MULTIPROCESSORS * TILE * TILE  # Full tiles would leave multiprocessors idle.
 MAX_STAGED = 2  # tiles that fit in a block's shared memory
 
 
@@ -48,17 +51,58 @@ def schedule(context: Context, group: Group) -> list[Kernel] | None:
             and index.coefficient(node.args[0], group.axes[-1]) is not index.ONE
             and not find("read", *node.args)
         ]
-        extents = (across.args[0], group.extents[-1])
-        if staged and not any(context.at_most(extent, MIN_EXTENT - 1) for extent in extents):
-            return [_tiled(context, group, group.axes.index(across), staged[:MAX_STAGED])]
+        if staged and (tile := _choose_tile(context, group, across)):
+            return [_tiled(context, group, group.axes.index(across), staged[:MAX_STAGED], tile)]
     return None
 
 
-def _tiled(context: Context, group: Group, across: int, staged: list[Node]) -> Kernel:
+@dataclass
+class _Tile:
+    """Its sides lie along the input's rows and along the output's. Both are powers of two."""
+
+    sides: tuple[Node, Node]
+    area: int
+    threads: int
+    width: int  # of a vector, where a side's extent allows one
+    narrow: int | None = None  # the side that was cut down to a short axis
+
+    @property
+    def slots(self) -> int:
+        """In shared memory, which is padded against bank conflicts."""
+        return self.area + (TILE if self.narrow is None else self.area // BANKS + BANKS * BANKS)
+
+    def slot(self, at: list[Node]) -> Node:
+        if self.narrow is None:
+            return index.add(index.mul(at[0], index.add(self.sides[1], 1)), at[1])
+        short, long = at[self.narrow], at[1 - self.narrow]
+        length = self.sides[1 - self.narrow]
+        padded = index.mul(index.ceildiv(index.add(length, index.div(length, BANKS)), BANKS), BANKS)
+        stride = index.opaque(index.add(padded, index.div(BANKS, self.sides[self.narrow])))
+        return index.add(index.mul(short, stride), long, index.div(long, BANKS))
+
+
+def _choose_tile(context: Context, group: Group, across: Node) -> _Tile | None:
+    extents = (across.args[0], group.extents[-1])
+    if across is group.axes[-2] and (
+        context.at_most(extents[1], FEW_ROWS) or context.at_most(index.product(extents), SMALL_MATRIX)
+    ):
+        return None
     sizes = [DTYPES[tensor.dtype].size for tensor, _, _ in accesses(group)]
-    tile = TILE if max(sizes) < 8 else TILE // 2
-    width = min(VECTOR_BYTES // min(sizes), tile * tile // THREADS, 8)
-    widths, scaled = [], {}
+    side = TILE if max(sizes) < 8 else TILE // 2
+    area, half = side * side, index.of(TILE // 2)
+    width = min(VECTOR_BYTES // min(sizes), area // THREADS)
+    narrow = [context.at_most(extent, side // 2) for extent in extents]
+    if narrow[0] != narrow[1]:
+        short = power_of_two(extents[narrow[1]], side // 2)
+        long = index.div(area, short)
+        return _Tile((long, short) if narrow[1] else (short, long), area, THREADS, width, narrow.index(True))
+    if all(narrow) or context.at_most(index.product(group.extents), FEW_ELEMENTS):
+        return _Tile((half, half), TILE * TILE // 4, THREADS // 2, 1)
+    return _Tile((index.of(side), index.of(side)), area, THREADS, width)
+
+
+def _tiled(context: Context, group: Group, across: int, staged: list[Node], tile: _Tile) -> Kernel:
+    width, widths, scaled = tile.width, [], {}
     for extent in (group.extents[across], group.extents[-1]):
         divides = index.exact_quotient(extent, width) is not None
         symbols = find("symbol", extent)
@@ -66,39 +110,34 @@ def _tiled(context: Context, group: Group, across: int, staged: list[Node]) -> K
             scaled[symbols[-1]] = index.mul(width, index.host("//", symbols[-1], width))
         widths.append(width if divides else 1)
     group, staged = group.substituted(scaled), [substitute(node, scaled) for node in staged]
-    a, b = group.axes[across], group.axes[-1]
-    counts = [index.ceildiv(axis.args[0], tile) if axis in (a, b) else axis.args[0] for axis in group.axes]
+    pair = (group.axes[across], group.axes[-1])
+    vectors = [index.maximum(index.div(side, w), 1) for side, w in zip(tile.sides, widths, strict=True)]
+    steps = dict(zip(pair, map(index.mul, vectors, widths), strict=True))
+    counts = [index.ceildiv(axis.args[0], steps.get(axis, 1)) for axis in group.axes]
     kernel = Kernel(context, "transpose")
-    block, thread = kernel.launch(index.product(counts), THREADS)
-    corner = dict(zip(group.axes, map(kernel.position, index.unflatten(block, counts)), strict=True))
-    tiles = [kernel.shared(node.dtype, tile * (tile + 1)) for node in staged]  # padded against bank conflicts
+    block, thread = kernel.launch(index.product(counts), tile.threads)
+    numbers = zip(group.axes, map(kernel.position, index.unflatten(block, counts)), strict=True)
+    corner = {axis: index.mul(number, steps.get(axis, 1)) for axis, number in numbers}
+    tiles = [kernel.shared(node.dtype, tile.slots) for node in staged]
 
-    def sweep(along: Node, other: Node, lanes_wide: int) -> list[tuple[Lanes, Node]]:
-        """A thread's runs along one axis, each with its place in the shared tile."""
+    def sweep(along: int) -> list[tuple[Lanes, Node]]:
+        """A thread's runs along one side, each with its place in the shared tile."""
         runs = []
-        line, vector = index.divmod_(thread, tile // lanes_wide)
-        lines = THREADS * lanes_wide // tile
-        for first_line in range(0, tile, lines):
-            lane = new_lane(lanes_wide)
-            local = {
-                along: index.add(index.mul(vector, lanes_wide), lane),
-                other: index.add(line, first_line),
-            }
-            at = corner | {axis: index.add(index.mul(corner[axis], tile), local[axis]) for axis in (a, b)}
+        for first in range(0, tile.area // widths[along], tile.threads):
+            lane = new_lane(widths[along])
+            # With powers of two there is no carry, so the host can divide its part.
+            line, vector = map(index.add, *(index.divmod_(n, vectors[along]) for n in (thread, first)))
+            local = [index.add(index.mul(vector, widths[along]), lane), line][:: -1 if along else 1]
+            at = corner | {axis: index.add(corner[axis], n) for axis, n in zip(pair, local, strict=True)}
             inside = scalar.all_of(
-                *(index.less(substitute(at[x], {lane: index.ZERO}), x.args[0]) for x in (a, b))
+                *(index.less(substitute(at[x], {lane: index.ZERO}), x.args[0]) for x in pair)
             )
-            runs.append(
-                (
-                    Lanes(kernel, lanes_wide, lane, at, inside),
-                    index.add(index.mul(local[a], tile + 1), local[b]),
-                )
-            )
+            runs.append((Lanes(kernel, widths[along], lane, at, inside), tile.slot(local)))
         return runs
 
     loads = [
         (lanes, place, lanes.expand(node), t)
-        for lanes, place in sweep(a, b, widths[0])
+        for lanes, place in sweep(0)
         for node, t in zip(staged, tiles, strict=True)
     ]
     start_loads(kernel, (value for _, _, values, _ in loads for value in values))
@@ -106,7 +145,7 @@ def _tiled(context: Context, group: Group, across: int, staged: list[Node]) -> K
         for at, value in zip(lanes.expand(place), values, strict=True):
             kernel.write(shared, at, scalar.cast(value, shared.dtype))
     kernel.do("__syncthreads")
-    for lanes, place in sweep(b, a, widths[1]):
+    for lanes, place in sweep(1):
         cached = {
             node: Node("exact", node.dtype, [read(t, place)]) for node, t in zip(staged, tiles, strict=True)
         }
