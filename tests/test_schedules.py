@@ -126,6 +126,49 @@ def test_cross_entropy_of_long_rows_takes_one_pass(gpu_code, name):
         assert_like_torch(op(x, y), lambda x, y: F.cross_entropy(x, y, reduction="none"), x, y)
 
 
+DEPENDENT = {
+    "variance": (lambda x, axis: R.variance(x, axis), lambda x, axis: x.var(axis, correction=0)),
+    "argmax": (R.argmax, torch.argmax),
+    "argmin": (R.argmin, torch.argmin),
+    "softmax": (R.nn.softmax, torch.softmax),
+}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("kind", DEPENDENT)
+def test_a_reduction_takes_one_pass_with_the_one_that_it_needs(gpu_code, name, kind, axis):
+    ours, theirs = DEPENDENT[kind]
+    op, rule = define(name, lambda x: ours(x, axis), (ROWS, F32)), "long_row" if axis else "column"
+    assert patterns(op, meta(*(10**6, 8)[:: 1 - 2 * axis])) == [rule, rule] + ["elementwise"] * (
+        kind == "softmax"
+    )
+    for count, length in ((8, 140001), (9, 140000), (8, 1), (12, 33), (1000, 1025)):
+        x = torch.randint(-99, 99, (count, length), device=gpu_code) / 8 + 50  # with ties
+        x[0, -1], x[1, 0], x[2, : length - 1], x[3], x[4] = math.nan, math.inf, -math.inf, -math.inf, 3
+        x[5, length // 3 :: 1000], x[6, -1], x[7] = math.nan, 70, x[7].sort().values
+        x = x if axis else x.T.contiguous()
+        assert_like_torch(op(x), lambda x: theirs(x, axis), x)
+
+
+def test_a_variance_in_one_pass_does_not_cancel(gpu_code, name):
+    op = define(name, lambda x: (R.variance(x), R.variance(x, 0)), (ROWS, F32))
+    x = torch.randn(20000, 8, device=gpu_code) + 1000
+    x[0] += 50
+    for ours, right in zip(
+        op(x), (x.double().var(correction=0), x.double().var(0, correction=0)), strict=True
+    ):
+        torch.testing.assert_close(ours.double(), right, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("points", [1, 3, 32, 33])
+def test_reductions_over_a_few_known_points(gpu_code, name, dtype, points):
+    op = define(name, lambda x: (R.nn.softmax(x, 1), R.argmax(x, 1)), (("n", points, "d"), dtype))
+    assert (set(patterns(op, meta(4, points, 64, dtype=dtype))) == {"elementwise"}) == (points <= 32)
+    for n, d in ((3, 8), (2, 1025), (0, 4)):
+        check(op, lambda x: (x.softmax(1), x.argmax(1)), gpu_code, dtype, (n, points, d))
+
+
 def test_long_rows_without_clusters(gpu_code, name, monkeypatch):
     op = define(name, R.nn.log_softmax, (ROWS, F32))
     assert "cluster" in op.build(meta(2, 30000), arch="sm_90").source
@@ -208,6 +251,19 @@ def test_scans_down_columns(gpu_code, name):
     op = define(name, lambda x: R.cumsum(x, 0), (ROWS, F32))
     for shape in ((17, 8193), (16, 8191), (9000, 3)):
         check(op, lambda x: x.cumsum(0), gpu_code, F32, shape)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.int64])
+def test_scans_along_a_middle_axis(gpu_code, name, dtype):
+    op = define(name, lambda x: R.cumsum(x + x, 1) + x, (("a", "b", "c"), dtype))
+    assert patterns(op, meta(2, 99, 128, dtype=dtype)) == ["column_scan"]
+
+    def theirs(x):
+        return (x + x).cumsum(1, dtype=torch.float64 if x.is_floating_point() else None).to(x.dtype) + x
+
+    for b, c in [*((b, 256) for b in around(1, 8, 512)), *((300, c) for c in around(256)), (40, 70000)]:
+        check(op, theirs, gpu_code, dtype, (1, b, c))
+    check(op, theirs, gpu_code, dtype, (70, 33, 8))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

@@ -48,8 +48,8 @@ TTO_FUNCTION T row_reduce(T value, T neutral, unsigned threads) {
   return value;
 }
 
-// Threads whose numbers are equal modulo `width` share a total, which the first `width` get.
-template <class Op, class T>
+// Threads whose numbers are equal modulo `width` share a total. The first `width` get it, or `All`.
+template <class Op, bool All, class T>
 TTO_FUNCTION T column_reduce(T value, unsigned width) {
   __shared__ T parts[256];
 #pragma unroll
@@ -60,8 +60,9 @@ TTO_FUNCTION T column_reduce(T value, unsigned width) {
   parts[threadIdx.x] = value;
   __syncthreads();
   const unsigned step = width < 32 ? 32 : width;
-  if (threadIdx.x < width)
-    for (unsigned i = threadIdx.x + step; i < blockDim.x; i += step) value = Op()(value, parts[i]);
+  if (All) value = parts[threadIdx.x & (step - 1)];
+  if (All || threadIdx.x < width)
+    for (unsigned i = (threadIdx.x & (step - 1)) + step; i < blockDim.x; i += step) value = Op()(value, parts[i]);
   return value;
 }
 
@@ -119,6 +120,30 @@ TTO_FUNCTION T block_prefix(T* total, T value, T neutral, unsigned threads) {
   __syncthreads();
   const T before = warp_prefix<Op>(total, lane < threads / 32 ? totals[lane] : neutral, neutral, 32);
   return __shfl_sync(kWholeWarp, before, threadIdx.x / 32);
+}
+
+// The same among threads whose numbers are equal modulo `width`.
+template <class Op, class T>
+TTO_FUNCTION T column_prefix(T* total, T value, T neutral, unsigned width) {
+  __shared__ T parts[256];
+  *total = value;
+  if (width == blockDim.x) return neutral;
+  const unsigned lane = threadIdx.x % 32, step = width < 32 ? 32 : width;
+  for (unsigned distance = width; distance < 32; distance *= 2) {
+    const T earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane >= distance) value = Op()(earlier, value);
+  }
+  const T in_warp = __shfl_up_sync(kWholeWarp, value, width % 32);
+  __syncthreads();
+  parts[threadIdx.x] = value;
+  __syncthreads();
+  T all = neutral, before = neutral;
+  for (unsigned i = step - width + (threadIdx.x & (width - 1)); i < blockDim.x; i += step) {
+    if ((i ^ threadIdx.x) < step) before = all;
+    all = Op()(all, parts[i]);
+  }
+  *total = all;
+  return lane >= width ? Op()(before, in_warp) : before;
 }
 
 // Numbers the blocks in the order that they start, so a block waits only for ones that are running.

@@ -3,19 +3,23 @@
 Few outputs are split among blocks, so that the chip is full.
 """
 
+import functools
+
 from ..graph import index, scalar
-from ..graph.fusion import Group, neutral
+from ..graph.fusion import Group, Step, neutral
 from ..graph.index import ONE
+from ..graph.node import Node, substitute
 from ..graph.tensor import Reduce
-from . import partials
+from . import online, partials
 from .context import MULTIPROCESSORS, Context, either, power_of_two
-from .kernel import Kernel, Variable
+from .kernel import Kernel
 from .lanes import Lanes, align, combine, is_unit_stride, new_lane, start_loads, vector_width
 
 THREADS = 256
 ACROSS = 32
 UNROLL = 4
-ENOUGH_BLOCKS = MULTIPROCESSORS * 6  # These all run at once, with up to 40 registers a thread.
+# These all run at once, with up to 40 registers a thread, or 64 where totals are rebased.
+ENOUGH_BLOCKS, ENOUGH_REBASING_BLOCKS = MULTIPROCESSORS * 6, MULTIPROCESSORS * 4
 FEW_TURNS = 8  # These take less time than a second kernel.
 CACHED = 2**20  # vectors
 SMALL_WINDOW = 32
@@ -43,7 +47,9 @@ def _is_contraction(group: Group) -> bool:
     return all(read.attr.size is not index.product(group.extents) for read in group.reads())
 
 
-def schedule(context: Context, group: Group, may_split: bool = True) -> list[Kernel]:
+def schedule(
+    context: Context, group: Group, rebasers: online.Rebasers, may_split: bool = True
+) -> list[Kernel]:
     width = vector_width(group, group.axes[0]) if may_split else 1
     group = align(context, group, width, lambda bare, at: {bare.axes[0]: at}, whole=[0])
     (row_axis, column_axis), (count, length) = group.axes, group.extents
@@ -57,10 +63,11 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     across = index.div(THREADS, down)
     blocks, stride = index.ceildiv(vectors, across), index.mul(down, unroll)
     turns, splits = index.ceildiv(length, stride), ONE
+    enough = ENOUGH_REBASING_BLOCKS if rebasers else ENOUGH_BLOCKS
     if may_split and not context.at_most(
-        index.minimum(index.sub(turns, FEW_TURNS), index.sub(ENOUGH_BLOCKS, blocks)), 0
+        index.minimum(index.sub(turns, FEW_TURNS), index.sub(enough, blocks)), 0
     ):
-        wanted = index.div(ENOUGH_BLOCKS, index.maximum(blocks, 1))
+        wanted = index.div(enough, index.maximum(blocks, 1))
         splits = index.maximum(index.minimum(wanted, index.ceildiv(turns, 2)), 1)
 
     kernel = Kernel(context, "column")
@@ -68,7 +75,7 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
     (split, block), (depth, number) = index.divmod_(block, blocks), index.divmod_(thread, across)
     vector, lane = kernel.position(index.add(index.mul(block, across), number)), new_lane(width)
     row, is_row = index.add(index.mul(vector, width), lane), index.less(vector, vectors)
-    totals = [[Variable(kernel, neutral(step)) for _ in range(width)] for step in steps]
+    totals = [partials.Totals(kernel, steps, rebasers) for _ in range(width)]
     with kernel.loop(index.ceildiv(turns, splits)) as turn:
         first = kernel.position(
             index.add(index.mul(index.add(index.mul(turn, splits), split), stride), depth)
@@ -78,27 +85,30 @@ def schedule(context: Context, group: Group, may_split: bool = True) -> list[Ker
             column = index.add(first, index.mul(down, chunk))
             active = scalar.all_of(is_row, index.less(column, length))
             chunks.append(Lanes(kernel, width, lane, {row_axis: row, column_axis: column}, active))
-        values = [[lanes.expand(step.value) for lanes in chunks] for step in steps]
-        start_loads(kernel, (value for each in values for chunk_values in each for value in chunk_values))
-        for step, step_totals, each in zip(steps, totals, values, strict=True):
-            for i, total in enumerate(step_totals):
-                parts = [
-                    lanes.fold(step, [v[i]], neutral(step)) for lanes, v in zip(chunks, each, strict=True)
-                ]
-                total.set(scalar.apply(step.kind, total.get(), combine(step.kind, parts)))
+        values = {step.result: [lanes.expand(step.value) for lanes in chunks] for step in steps}
+        start_loads(kernel, (v for each in values.values() for chunk_values in each for v in chunk_values))
 
+        def with_chunks(i: int, step: Step, so_far: Node, state: online.State) -> Node:
+            pairs = zip(chunks, values[step.result], strict=True)
+            parts = [lanes.fold(step, [substitute(v[i], state)], neutral(step)) for lanes, v in pairs]
+            return scalar.apply(step.kind, so_far, combine(step.kind, parts))
+
+        for i, lane_totals in enumerate(totals):
+            lane_totals.update(functools.partial(with_chunks, i))
+
+    def over_threads(step: Step, own: Node, _: online.State) -> Node:
+        helper = f"tto::column_reduce<{partials.combiner(step)}, {int(bool(rebasers))}>"
+        return kernel.call(helper, own.dtype, own, across)
+
+    states = [lane_totals.update(over_threads) for lane_totals in totals]
+    results = {step.result: [state[step.result] for state in states] for step in steps}
     writer = Lanes(kernel, width, lane, {row_axis: row}, scalar.all_of(is_row, index.equal(depth, 0)))
-    buffers = {step.tensor: partials.buffer(step, splits, count) for step in steps}
-    results = {}
-    for step, step_totals in zip(steps, totals, strict=True):
-        helper = f"tto::column_reduce<{partials.combiner(step)}>"
-        reduced = [kernel.call(helper, neutral(step).dtype, total.get(), across) for total in step_totals]
-        results[step.result] = [scalar.cast(value, step.tensor.dtype) for value in reduced]
-        if splits is not ONE:
-            writer.store(
-                buffers[step.tensor], partials.offset(row_axis, count, split, splits, False), reduced
-            )
     if splits is ONE:
         writer.finish(group.steps, results)
         return [kernel]
-    return [kernel, *schedule(context, partials.remainder(group, buffers, splits, by_row=False), False)]
+    buffers = {step.tensor: partials.buffer(step, splits, count) for step in steps}
+    for step in steps:
+        parts = [scalar.cast(value, neutral(step).dtype) for value in results[step.result]]
+        writer.store(buffers[step.tensor], partials.offset(row_axis, count, split, splits, False), parts)
+    rest = partials.remainder(group, rebasers, buffers, splits, by_row=False)
+    return [kernel, *schedule(context, rest, rebasers, may_split=False)]

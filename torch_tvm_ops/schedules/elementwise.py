@@ -16,9 +16,9 @@ def _place(group: Group, flat: Node) -> Placement:
     return dict(zip(group.axes, index.unflatten(flat, group.extents), strict=True))
 
 
-def schedule(context: Context, group: Group) -> list[Kernel]:
+def schedule(context: Context, group: Group, in_vectors: bool = True) -> list[Kernel]:
     axes = [axis for axis in positions(group.axes) if axis.op == "axis"]
-    width = vector_width(group, axes[-1]) if axes else 1
+    width = vector_width(group, axes[-1]) if axes and in_vectors else 1
     group = align(context, group, width, _place)
     size = index.product(group.extents)
     count = SCALAR_ELEMENTS if width == 1 and axes else 1

@@ -11,7 +11,7 @@ from ..graph.fusion import Group, Step, neutral
 from ..graph.index import ONE, ZERO
 from ..graph.node import Node
 from ..graph.tensor import Tensor
-from . import column_reduction, long_reduction, partials
+from . import column_reduction, online, partials
 from .context import MULTIPROCESSORS, Context, power_of_two, row_threads
 from .kernel import Kernel, Variable
 from .lanes import Lanes, combine, start_loads
@@ -80,7 +80,7 @@ def configure(context: Context, group: Group) -> Layout | None:
     for count in (chunks, 2 * chunks) if sums_columns else (chunks,):
         if context.at_most(vectors, count * BLOCK):
             return layout(count, BLOCK)
-    if sums_columns or long_reduction.applies(group):
+    if sums_columns or online.applies(group):
         return None
     has_clusters, wide = context.case.target.capability >= 90, max(1, min(ELEMENTS // rows.width, 16))
     if not has_clusters:
@@ -170,5 +170,7 @@ def _with_column_sums(context: Context, layout: Layout) -> list[Kernel]:
             lanes = rows.lanes(kernel, ZERO, is_slot, layout.vector(number, chunk))
             lanes.store(stored[step.tensor], offset, [total.get() for total in sums[step.tensor, chunk]])
     sums_only = [Step(s.tensor, "reduce", s.value, s.indices, s.offset, s.kind, s.is_stored) for s in steps]
-    rest = partials.remainder(Group((column_axis, index.axis(slots)), sums_only), stored, slots, by_row=False)
-    return [kernel, *column_reduction.schedule(context, rest, may_split=False)]
+    rest = partials.remainder(
+        Group((column_axis, index.axis(slots)), sums_only), {}, stored, slots, by_row=False
+    )
+    return [kernel, *column_reduction.schedule(context, rest, {}, may_split=False)]

@@ -1,9 +1,18 @@
 """Picks the rule for each group, from its structure."""
 
 from ..graph.fusion import Group
-from ..graph.node import find
 from ..graph.tensor import Scan
-from . import column_reduction, elementwise, long_reduction, row_reduction, scan, serial, transpose
+from . import (
+    column_reduction,
+    elementwise,
+    long_reduction,
+    online,
+    row_reduction,
+    scan,
+    serial,
+    short_reduction,
+    transpose,
+)
 from .context import Context
 from .kernel import Kernel
 
@@ -15,9 +24,8 @@ def admits(context: Context, group: Group) -> bool:
     if group.leader is None or isinstance(group.leader, Scan):
         return True
     if column_reduction.applies(group):
-        waits = find("result", *(step.value for step in group.with_role("reduce")))
-        return not waits and not group.with_role("element", "column")
-    return long_reduction.applies(group) or row_reduction.configure(context, group) is not None
+        return short_reduction.applies(group) or online.applies(group)
+    return online.applies(group) or row_reduction.configure(context, group) is not None
 
 
 def schedule(context: Context, group: Group) -> list[Kernel]:
@@ -27,8 +35,12 @@ def schedule(context: Context, group: Group) -> list[Kernel]:
         return transpose.schedule(context, group) or elementwise.schedule(context, group)
     if isinstance(group.leader, Scan):
         return scan.schedule(context, group)
-    if column_reduction.applies(group):
-        return column_reduction.schedule(context, group)
+    is_across = column_reduction.applies(group)
+    if is_across and short_reduction.applies(group):
+        return short_reduction.schedule(context, group)
+    group = online.narrow_positions(context, group)
+    if is_across:
+        return column_reduction.schedule(context, *online.prepare(group))
     if layout := row_reduction.configure(context, group):
         return row_reduction.schedule(context, layout)
-    return long_reduction.schedule(context, group)
+    return long_reduction.schedule(context, *online.prepare(group))

@@ -2,8 +2,11 @@
 
 A tile of a row is scanned in registers: within a thread, across a warp, then across warps. With
 many rows a block takes a row's tiles in turn. With few, each tile has a block, and the blocks pass
-their totals along. A scan down the columns of a wide tensor takes one thread for each column.
+their totals along. Down the columns of a wide tensor, a block takes a strip of them, tile by tile.
 """
+
+import functools
+import itertools
 
 from ..graph import index, scalar
 from ..graph.fusion import Group, Step, neutral
@@ -11,23 +14,22 @@ from ..graph.index import TRUE, ZERO
 from ..graph.node import INDEX, Node
 from ..spec.dtypes import DTYPES
 from . import partials
-from .context import MULTIPROCESSORS, Context, Temporary, row_threads
+from .context import MULTIPROCESSORS, Context, Temporary, power_of_two, row_threads
 from .kernel import Kernel, Variable
-from .lanes import Lanes, accesses, is_unit_stride, start_loads
+from .lanes import Lanes, accesses, align, is_unit_stride, new_lane, start_loads, vector_width
 from .rows import Rows, launch_rows
 
 THREADS = 256
 ELEMENTS = 32  # for each thread, in at most 8 vectors
 ENOUGH_ROWS = MULTIPROCESSORS * 4
-ENOUGH_COLUMNS = 8192
-UNROLL = 16
+ENOUGH_COLUMNS = 256
 
 
 def schedule(context: Context, group: Group) -> list[Kernel]:
     (step,) = group.with_role("scan")
     is_along_memory = any(is_unit_stride(offset, group.axes[1]) for _, offset, _ in accesses(group))
     if not is_along_memory and context.at_most(ENOUGH_COLUMNS, group.extents[0]):
-        return [_down_columns(context, group, step)]
+        return [_down_columns(context, group)]
     rows, kernel = Rows.of(context, group), Kernel(context, "scan")
     (step,) = rows.group.with_role("scan")
     chunks = 1 if context.at_most(rows.vectors, 32) else min(ELEMENTS // rows.width, 8)
@@ -105,24 +107,41 @@ class _Tile:
             lanes.finish(self._rows.group.steps, {step.result: values})
 
 
-def _down_columns(context: Context, group: Group, step: Step) -> Kernel:
-    (row_axis, column_axis), (count, length) = group.axes, group.extents
+def _down_columns(context: Context, group: Group) -> Kernel:
+    width = vector_width(group, group.axes[0])
+    group = align(context, group, width, lambda bare, at: {bare.axes[0]: at}, whole=[0])
+    (row_axis, column_axis), (count, length), (step,) = group.axes, group.extents, group.with_role("scan")
+    width = width if index.exact_quotient(count, width) else 1
+    vectors, unroll, empty = index.ceildiv(count, width), min(ELEMENTS // width, 16), neutral(step)
+    # The widest strip that still fills the chip, and no narrower than whole sectors of memory.
+    strip = index.maximum(index.ceildiv(vectors, ENOUGH_ROWS), 4 if width > 1 else 16)
+    down = power_of_two(index.ceildiv(length, unroll), index.div(THREADS, power_of_two(strip, THREADS)))
+    across = index.div(THREADS, down)
+
     kernel = Kernel(context, "column_scan")
-    block, thread = kernel.launch(index.ceildiv(count, 64), 64)
-    row = index.add(index.mul(block, 64), thread)
-    is_row, row = index.less(row, count), kernel.position(row, count)
-    carry = Variable(kernel, neutral(step))
-    with kernel.loop(index.ceildiv(length, UNROLL)) as turn:
+    block, thread = kernel.launch(index.ceildiv(vectors, across), THREADS)
+    depth, number = index.divmod_(thread, across)
+    vector, lane = kernel.position(index.add(index.mul(block, across), number)), new_lane(width)
+    row, is_row = index.add(index.mul(vector, width), lane), index.less(vector, vectors)
+    carries, total = [Variable(kernel, empty) for _ in range(width)], Variable(kernel, empty)
+    with kernel.loop(index.ceildiv(length, index.mul(down, unroll))) as turn:
+        first = kernel.position(index.mul(index.add(index.mul(turn, down), depth), unroll))
         chunks = []
-        for i in range(UNROLL):
-            column = index.add(index.mul(turn, UNROLL), i)
+        for column in (index.add(first, i) for i in range(unroll)):
             active = scalar.all_of(is_row, index.less(column, length))
-            chunks.append(Lanes(kernel, 1, ZERO, {row_axis: row, column_axis: column}, active))
+            chunks.append(Lanes(kernel, width, lane, {row_axis: row, column_axis: column}, active))
         inputs = [lanes.expand(step.value) for lanes in chunks]
-        start_loads(kernel, (values[0] for values in inputs))
-        total = carry.get()
-        for lanes, values in zip(chunks, inputs, strict=True):
-            total = scalar.apply(step.kind, total, lanes.fold(step, values, neutral(step)))
-            lanes.finish(group.steps, {step.result: [scalar.cast(total, step.tensor.dtype)]})
-        carry.set(total)
+        start_loads(kernel, (value for values in inputs for value in values))
+        combined = functools.partial(scalar.apply, step.kind)
+        results = []
+        for i, carry in enumerate(carries):
+            own = (lanes.fold(step, [v[i]], empty) for lanes, v in zip(chunks, inputs, strict=True))
+            running = list(itertools.accumulate(own, combined))
+            helper = f"tto::column_prefix<{partials.combiner(step)}>"
+            above = kernel.call(helper, empty.dtype, total.address(), running[-1], empty, across)
+            start = combined(before := carry.get(), above)
+            carry.set(combined(before, total.get()))
+            results.append([scalar.cast(combined(start, value), step.tensor.dtype) for value in running])
+        for lanes, values in zip(chunks, zip(*results, strict=True), strict=True):
+            lanes.finish(group.steps, {step.result: values})
     return kernel
