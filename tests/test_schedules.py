@@ -157,7 +157,7 @@ def test_a_variance_in_one_pass_does_not_cancel(gpu_code, name):
     for ours, right in zip(
         op(x), (x.double().var(correction=0), x.double().var(0, correction=0)), strict=True
     ):
-        torch.testing.assert_close(ours.double(), right, rtol=1e-4, atol=0)
+        torch.testing.assert_close(ours.double(), right, rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

@@ -108,7 +108,7 @@ for i in range(n):
         "x[n, d], y[d]",
         "for i, j in T.grid(n, d):\n    if i == 0:\n        y[j] = T.float32(0)\n    y[j] += x[i, j]",
         lambda x: x.sum(0),
-        ["column", "column"],
+        ["column"],
     ),
     "whole sum": (
         "x[n, d], y[]",

@@ -18,8 +18,6 @@ from .lanes import Lanes, align, combine, is_unit_stride, new_lane, start_loads,
 THREADS = 256
 ACROSS = 32
 UNROLL = 4
-# These all run at once, with up to 40 registers a thread, or 64 where totals are rebased.
-ENOUGH_BLOCKS, ENOUGH_REBASING_BLOCKS = MULTIPROCESSORS * 6, MULTIPROCESSORS * 4
 FEW_TURNS = 8  # These take less time than a second kernel.
 CACHED = 2**20  # vectors
 SMALL_WINDOW = 32
@@ -47,6 +45,12 @@ def _is_contraction(group: Group) -> bool:
     return all(read.attr.size is not index.product(group.extents) for read in group.reads())
 
 
+def _resident_blocks(totals: int) -> int:
+    """How many run at once, when each thread keeps this many totals. One more would start a second wave."""
+    registers = 24 + 3 * totals  # about what ptxas takes
+    return MULTIPROCESSORS * max(1, min(6, 65536 // (THREADS * registers)))
+
+
 def schedule(
     context: Context, group: Group, rebasers: online.Rebasers, may_split: bool = True
 ) -> list[Kernel]:
@@ -63,7 +67,7 @@ def schedule(
     across = index.div(THREADS, down)
     blocks, stride = index.ceildiv(vectors, across), index.mul(down, unroll)
     turns, splits = index.ceildiv(length, stride), ONE
-    enough = ENOUGH_REBASING_BLOCKS if rebasers else ENOUGH_BLOCKS
+    enough = _resident_blocks(len(steps) * width)
     if may_split and not context.at_most(
         index.minimum(index.sub(turns, FEW_TURNS), index.sub(enough, blocks)), 0
     ):

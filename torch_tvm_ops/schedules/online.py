@@ -113,19 +113,29 @@ def _is_sum_of_squares(step: Step, first: Step, length: Node) -> bool:
 
 
 def _sum_of_squares(step: Step, first: Step, group: Group, rebasers: Rebasers) -> Group:
-    """Chan's update, which unlike the mean square less the squared mean does not cancel."""
+    """Chan's update. The deviations from a rounded mean do not add up to 0, and carrying their sum
+    keeps the accuracy of two passes."""
     count = _hidden(step, scalar.const(1, first.tensor.dtype), "add")
 
     def mean(state: State) -> Node:
-        return apply("mul", state[first.result], apply("normalizer", apply("max", state[count.result], 1)))
+        """A product with a reciprocal could be fused into its uses, and then differ between them."""
+        return apply("divide", state[first.result], apply("max", state[count.result], 1))
 
-    def rebase(own: State, wider: State) -> Node:
-        shift = apply("sub", mean(own), mean(wider))
-        return apply("add", own[total.result], apply("mul", apply("mul", own[count.result], shift), shift))
+    def shift(own: State, wider: State) -> Node:
+        return apply("sub", mean(own), mean(wider))
 
-    total = _hidden(step, _square(first.value, mean({n: n for n in (first.result, count.result)})), "add")
-    rebasers[total.result] = rebase
-    return _computed(group, step, [count, total], total.result)
+    def deviations(own: State, wider: State) -> Node:
+        return apply("add", own[residue.result], apply("mul", own[count.result], shift(own, wider)))
+
+    def squares(own: State, wider: State) -> Node:
+        both = apply("add", own[residue.result], deviations(own, wider))
+        return apply("add", own[total.result], apply("mul", both, shift(own, wider)))
+
+    center = mean({result: result for result in (first.result, count.result)})
+    residue = _hidden(step, apply("sub", first.value, center), "add")
+    total = _hidden(step, _square(first.value, center), "add")
+    rebasers.update({residue.result: deviations, total.result: squares})
+    return _computed(group, step, [count, residue, total], total.result)
 
 
 def _wins(value: Node, best: Node) -> Node:

@@ -266,7 +266,7 @@ class Values:
         return self._inverse_of(tirx.Add(one, self._function("exp", node.dtype, self._neg(node))), node.dtype)
 
     def _normalizer(self, node: Node) -> Any:
-        """1 / a count, or a sum of exponentials."""
+        """1 / a sum of exponentials."""
         return self._inverse_of(self.value(node.args[0]), node.dtype)
 
     def _inverse_of(self, value: Any, dtype: str) -> Any:
