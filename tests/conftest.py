@@ -3,6 +3,7 @@ import os
 import platform
 import re
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -34,6 +35,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_graphs():
+    """A test's parameters share its lambdas, and so would share their limit on recompiles."""
+    yield
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo and dynamo.utils.counters["stats"]:
+        dynamo.reset()
+        dynamo.utils.counters.clear()
 
 
 @pytest.fixture
