@@ -33,7 +33,8 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_import_is_lazy_and_a_warm_cache_needs_no_compiler(empty_cache, tmp_path):
-    report = 'print([m for m in ("tvm", "tvm_ffi", "cutlass", "triton", "sympy") if m in sys.modules])'
+    slow = ("tvm", "tvm_ffi", "cutlass", "triton", "torch._dynamo", "sympy")
+    report = f"print([m for m in {slow} if m in sys.modules])"
     assert processes.run(report + ADD, tmp_path) == "[]\n6.0 1"
     assert processes.run(ADD + report, tmp_path, PATH="") == "6.0 0\n[]"
 
