@@ -1,8 +1,9 @@
-// An op as C++ knows it: its signatures, and under each the variants that have been built for it.
+// An op as C++ knows it: its signatures, and under each the variants and gradients that have been made for it.
 // Each constructor reads what builder/encoding.py writes, field by field.
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/ivalue.h>
 
 #include <atomic>
@@ -58,6 +59,41 @@ struct Variant {
   std::atomic<Variant*> next{nullptr};
 };
 
+inline c10::OperatorHandle find_operator(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+}
+
+// How to record the calls with one key in which the same arguments require a gradient.
+struct DerivedGradient {
+  explicit DerivedGradient(Tokens& t)
+      : name(t.next<std::string>()), wanted(t.next<uint64_t>()), key(t.list<Number>()),
+        backward(find_operator(t.next<std::string>())), num_arguments(t.next()), num_outputs(t.next()),
+        unread(t.next<uint64_t>()), saved(t.list<Number>()), fills_zeros(t.next()), dtypes(t.list<Number>()),
+        places(t.list<Number>()) {
+    if (!saved.empty()) forward = find_operator(t.next<std::string>());
+  }
+
+  std::string name;         // of its autograd node
+  uint64_t wanted;          // a bit for each of those arguments
+  std::vector<Number> key;  // as Frame::key
+  c10::OperatorHandle backward;
+  size_t num_arguments;
+  int64_t num_outputs;
+  uint64_t unread;             // a bit for each tensor argument of which the backward needs only the shape
+  std::vector<Number> saved;   // the positions, among the results of `forward`, of those that the backward takes
+  bool fills_zeros;            // The backward needs a gradient for every result, used or not.
+  std::vector<Number> dtypes;  // of the backward's arguments
+  std::vector<Number> places;  // for each tensor argument, which of the backward's results is its gradient, or -1
+  std::optional<c10::OperatorHandle> forward;  // It runs in the op's place, and may give more results.
+  const DerivedGradient* next = nullptr;
+};
+
+// A backward from `register_autograd`. The recorder is a Python kernel that knows it by its number.
+struct RegisteredGradient {
+  c10::OperatorHandle recorder;
+  int64_t number;
+};
+
 struct Signature {
   explicit Signature(Tokens& t, const char* title)
       : title(title), num_arguments(t.next()), num_outputs(t.next()), num_values(t.next()),
@@ -98,6 +134,7 @@ struct Signature {
   bool mutates = false;
   std::atomic<uint64_t> warned{0};  // a bit for each argument whose copy has been reported
   std::atomic<Variant*> variants{nullptr};
+  std::atomic<const DerivedGradient*> gradients{nullptr};
   std::atomic<Signature*> next{nullptr};
 };
 
@@ -115,6 +152,7 @@ struct Op {
 
   int num_arguments;                            // all that is needed of its schema
   std::atomic<Signature*> signatures{nullptr};  // those that have been called; most ops have one
+  std::atomic<const RegisteredGradient*> registered_gradient{nullptr};  // It goes before any derived one.
 };
 
 // The definition that a name's kernels run. Each call reads it once.

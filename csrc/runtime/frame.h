@@ -63,10 +63,13 @@ struct Frame {
     return true;
   }
 
+  bool has_key(const std::vector<Number>& other) const {
+    return std::equal(key.begin(), key.end(), other.begin(), [](int64_t a, Number b) { return a == b.value; });
+  }
+
   const Variant* find_variant() const {
     for (const Variant* variant = signature.variants; variant; variant = variant->next) {
-      bool fits = !is_loose || variant->copies;
-      for (size_t i = 0; fits && i < key.size(); ++i) fits = key[i] == variant->key[i].value;
+      bool fits = (!is_loose || variant->copies) && has_key(variant->key);
       for (const Expression& guard : variant->guards) fits = fits && guard.holds(values.data());
       if (fits) return variant;
     }
@@ -110,7 +113,7 @@ struct Frame {
   c10::SmallVector<View, 8> views;
   c10::SmallVector<int64_t, 16> values;
   c10::SmallVector<int64_t, 8> key;  // dtype variables, absent arguments, device, specialised values
-  c10::SmallVector<std::optional<c10::IntArrayRef>, 2> leading;
+  c10::SmallVector<std::optional<Sizes>, 2> leading;
   c10::Device device{c10::DeviceType::Meta};
   bool needs_copies = false;  // An argument that is declared dense is not.
   bool is_loose = false;      // And it could be read where it lies, as spec/loosening.py arranges.
@@ -148,8 +151,8 @@ struct Frame {
     View& view = views[i];
     if (starred) {
       auto& expected = leading[operand.star];
-      if (!expected) expected = sizes.slice(0, lead);
-      else if (*expected != sizes.slice(0, lead)) return false;
+      if (!expected) expected.emplace(sizes.begin(), sizes.begin() + lead);
+      else if (c10::IntArrayRef(*expected) != sizes.slice(0, lead)) return false;
       view.shape.push_back(c10::multiply_integers(*expected));
     }
     view.shape.append(sizes.begin() + lead, sizes.end());

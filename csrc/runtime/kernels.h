@@ -1,12 +1,10 @@
-// The two kernels that every op has in torch's dispatcher.
+// The kernel that every op has in torch's dispatcher for the CPU and CUDA.
 //
-// Each handles the common case alone. For the rest (a wrong call, a variant not yet built, a
-// gradient) it hands the call to the op's Python kernel. That one is registered for all back ends,
-// so redispatching to a back end that has no C++ kernel reaches it, and Python's exceptions pass
-// through unchanged.
+// It handles the common case alone. For the rest (a wrong call, or a variant not yet built) it hands
+// the call to the op's Python kernel. That one is registered for all back ends, so redispatching to a
+// back end that has no C++ kernel reaches it, and Python's exceptions pass through unchanged.
 #pragma once
 
-#include <ATen/core/grad_mode.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "overlap.h"
@@ -34,12 +32,14 @@ class Backend {
     }
     if (signature_.mutates) begin_mutation(frame);
     if (frame.needs_copies) make_dense(frame);
+    // The library lets go of an argument after its last use, which frees one that nothing else holds.
+    if (!signature_.mutates) torch::jit::drop(*stack, signature_.num_arguments);
     if (allocate_results(frame, *variant)) run(frame, *variant);
     for (int i = 0; signature_.mutates && i < signature_.num_arguments; ++i) {
       if (!signature_.operands[i].mutated || !frame.tensors[i].defined()) continue;
       if (!frame.tensors[i].is_same(arguments[i].toTensor())) arguments[i].toTensor().copy_(frame.tensors[i]);
     }
-    torch::jit::drop(*stack, signature_.num_arguments);
+    if (signature_.mutates) torch::jit::drop(*stack, signature_.num_arguments);
     for (int i = signature_.num_arguments; i < signature_.num_arguments + signature_.num_outputs; ++i)
       stack->emplace_back(std::move(frame.tensors[i]));
     return true;
@@ -172,27 +172,6 @@ class BackendKernel final : public c10::OperatorKernel {
   }
 
  private:
-  const CurrentOp& op_;
-};
-
-class AutogradKernel final : public c10::OperatorKernel {
- public:
-  explicit AutogradKernel(const CurrentOp& op) : op_(op) {}
-
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    for (const c10::IValue& argument : torch::jit::last(*stack, op_.load()->num_arguments))
-      if (argument.isTensor() && needs_gradient(argument.toTensor()))
-        return handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::AutogradPrivateUse3), stack);
-    const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset);
-    handle.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
-  }
-
- private:
-  static bool needs_gradient(const at::Tensor& tensor) {
-    if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->autograd_meta()) return false;
-    return (at::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
-  }
-
   const CurrentOp& op_;
 };
 

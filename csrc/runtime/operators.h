@@ -51,6 +51,12 @@ inline void adopt(Frame& frame, const char* name, at::Tensor tensor, TtoResult& 
   frame.slot(result.slot) = std::move(tensor);
 }
 
+inline void add_defaults(const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
+  const auto& formals = schema.arguments();
+  while (stack.size() < formals.size() && formals[stack.size()].default_value())
+    stack.push_back(*formals[stack.size()].default_value());
+}
+
 inline void call_operator(Frame& frame, const char* name, const char* overload,
                           c10::ArrayRef<TtoArgument> arguments, TtoResult* results, int num_results) {
   const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
@@ -60,8 +66,7 @@ inline void call_operator(Frame& frame, const char* name, const char* overload,
   torch::jit::Stack stack;
   stack.reserve(formals.size());
   for (const TtoArgument& argument : arguments) stack.push_back(to_ivalue(frame, argument));
-  while (stack.size() < formals.size() && formals[stack.size()].default_value())
-    stack.push_back(*formals[stack.size()].default_value());
+  add_defaults(op.schema(), stack);
   TORCH_CHECK(stack.size() == formals.size() && size_t(num_results) <= op.schema().returns().size(),
               frame.signature.title, "\nits call does not fit ", op.schema(), "; was that redefined?");
   op.callBoxed(stack);

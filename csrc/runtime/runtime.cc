@@ -1,6 +1,8 @@
 // The runtime's one translation unit, and the C functions through which builder/runtime.py drives it.
 #include <torch/library.h>
 
+#include "attention.h"
+#include "autograd.h"
 #include "kernels.h"
 
 namespace {
@@ -28,6 +30,16 @@ void implement(torch::Library& library, const char* name, c10::DispatchKey key, 
 
 }  // namespace
 
+TORCH_LIBRARY_FRAGMENT(torch_tvm_ops, library) {
+  const std::string operands =
+      "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool is_causal, float? scale, bool enable_gqa";
+  library.def(("attention(" + operands + ") -> (Tensor, Tensor)").c_str(),
+              torch::CppFunction::makeFromBoxedFunction<tto::attention>());
+  library.def(("attention_backward(Tensor grad, Tensor output, Tensor logsumexp, " + operands +
+               ") -> (Tensor, Tensor, Tensor)").c_str(),
+              torch::CppFunction::makeFromBoxedFunction<tto::attention_backward>());
+}
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -37,11 +49,13 @@ void* tto_declare(int num_arguments) {
   return reported([&] { return new tto::Op(num_arguments); });
 }
 
-void* tto_describe(tto::Op* op, const char* description, const char* title) {
+// A `quiet` signature does not report the arguments that it copies.
+void* tto_describe(tto::Op* op, const char* description, const char* title, int quiet) {
   return reported([&] {
     tto::Tokens tokens(description);
     auto signature = std::make_unique<tto::Signature>(tokens, title);
     TORCH_CHECK(signature->num_arguments == op->num_arguments, title, " does not fit the op's schema");
+    signature->warned = quiet ? ~uint64_t{0} : 0;
     op->add(signature.get());
     return signature.release();
   });
@@ -74,6 +88,24 @@ void* tto_install(tto::Signature* signature, const char* description, const char
     variant->entry = reinterpret_cast<TVMFFISafeCallType>(dlsym(library, "tto_main"));
     signature->add(variant);
     return variant;
+  });
+}
+
+void* tto_derive_gradient(tto::Signature* signature, const char* description) {
+  return reported([&] {
+    tto::Tokens tokens(description);
+    auto* gradient = new tto::DerivedGradient(tokens);
+    gradient->next = signature->gradients;
+    signature->gradients = gradient;
+    return gradient;
+  });
+}
+
+void* tto_register_gradient(tto::Op* op, const char* recorder, int number) {
+  return reported([&] {
+    auto* gradient = new tto::RegisteredGradient{tto::find_operator(recorder), number};
+    op->registered_gradient = gradient;
+    return gradient;
   });
 }
 

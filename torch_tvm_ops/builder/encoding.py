@@ -1,15 +1,20 @@
-"""Writes signatures and variants as the tokens that csrc/runtime/description.h reads."""
+"""Writes signatures, variants and gradients as the tokens that csrc/runtime/description.h reads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from torch_tvm_ops.spec import expr
+from torch_tvm_ops.spec.binding import Binding
+from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.expr import Expr
+from torch_tvm_ops.spec.gradient import Saves, backward_signature
 from torch_tvm_ops.spec.signature import DYNAMIC, Signature
+from torch_tvm_ops.spec.target import CPU
 
-from .variant import Facts
+from .variant import Facts, identity
 
 _OPCODES = [
     "number",
@@ -101,16 +106,52 @@ def encode_signature(signature: Signature) -> bytes:
     ).encode()
 
 
-def encode_variant(facts: Facts, signature: Signature, device: torch.device, copies: bool) -> bytes:
-    given = {t.dtype for name, t in signature.inputs.items() if name not in facts.absent}
-    key = [DTYPES[facts.dtypes[v]].code if v in given else -1 for v in signature.dtype_variables]
-    absent = sum(1 << signature.operands.index(name) for name in facts.absent)
+def _key(signature: Signature, kind: Mapping[str, Any], device: torch.device) -> str:
+    """`Frame::key`, for calls of a kind that `variant.identity` gives."""
+    given = {t.dtype for name, t in signature.inputs.items() if name not in kind["absent"]}
+    key = [DTYPES[kind["dtypes"][v]].code if v in given else -1 for v in signature.dtype_variables]
+    absent = sum(1 << signature.operands.index(name) for name in kind["absent"])
     key += [absent - (absent >> 63 << 64), device.index if device.type == "cuda" else -1]
-    key += [facts.specialized[name] for name in signature.specialize]
+    return _list([*key, *(kind["specialized"][name] for name in signature.specialize)])
+
+
+def _bits(flags: Iterable[bool]) -> int:
+    return sum(flag << position for position, flag in enumerate(flags))
+
+
+def encode_gradient(
+    node_name: str, binding: Binding, saves: Saves, places: Sequence[int | None], forward: str, backward: str,
+    fills_zeros: bool,
+) -> bytes:  # fmt: skip
+    """`places` has, for each argument, which of the results of the op `backward` is its gradient."""
+    signature = binding.signature
+    types = [p.type for p in backward_signature(signature, (), saves).parameters]
+    given = [
+        place
+        for place, arg in zip(places, binding.arguments.values(), strict=True)
+        if isinstance(arg, torch.Tensor)
+    ]
+    return _join(
+        node_name,
+        _bits(place is not None for place in places),
+        _key(signature, identity(Case(binding, CPU)), binding.device),
+        backward,
+        len(signature.parameters),
+        len(signature.returns),
+        _bits(name in saves.unread for name in binding.arguments),
+        _list(value.position for value in saves.values),
+        fills_zeros,
+        _list(-1 if isinstance(t, str) else DTYPES[binding.dtype(t)].code for t in types),
+        _list(-1 if place is None else place for place in given),
+        forward,
+    ).encode()
+
+
+def encode_variant(facts: Facts, signature: Signature, device: torch.device, copies: bool) -> bytes:
     return _join(
         facts.general,
         copies,
-        _list(key),
+        _key(signature, vars(facts), device),
         _list(_expression(condition, signature) for condition in facts.conditions),
         _list(name in facts.supplies for name in signature.outputs),
     ).encode()

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from torch_tvm_ops.errors import CallError, CompileError
+from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
+from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.signature import Signature
 
 from . import cache, locate, locks, process
@@ -52,7 +54,17 @@ class Recipe:
         """The arguments to ask `backward` for, when these are wanted."""
         return wanted
 
-    def backward(self, forward: Signature, wanted: tuple[str, ...]) -> "Recipe | None":
+    def saves(self, binding: Binding, wanted: tuple[str, ...]) -> Saves:
+        """What is best saved for the backward, in calls with these dtypes and specialised values."""
+        return ARGUMENTS
+
+    def saving(self, forward: Signature, saves: Saves) -> "Recipe":
+        """The recipe for a forward that also returns the values in `saves`."""
+        raise NotImplementedError
+
+    def backward(
+        self, forward: Signature, wanted: tuple[str, ...], saves: Saves = ARGUMENTS
+    ) -> "Recipe | None":
         """The recipe for the gradients of the `wanted` arguments, if they can be derived.
         Building it raises NoGradient if a rule turns out to be missing."""
         return None

@@ -137,9 +137,21 @@ class NativeOp:
             return
         for name in variant.facts.preloads:
             _preload(name)
+        description = encode_variant(variant.facts, signature, device, copies)
+        _call("tto_install", self._described(signature), description, bytes(variant.library))
+        self._installed.add(installed)
+
+    def derive_gradient(self, signature: Signature, description: bytes) -> None:
+        _call("tto_derive_gradient", self._described(signature), description)
+
+    def register_gradient(self, recorder: str, number: int) -> None:
+        _call("tto_register_gradient", self._op, recorder.encode(), number)
+
+    def _described(self, signature: Signature) -> ctypes.c_void_p:
         if signature not in self._signatures:
             title = f"{self._name}{signature}".encode()
-            self._signatures[signature] = _call("tto_describe", self._op, encode_signature(signature), title)
-        description = encode_variant(variant.facts, signature, device, copies)
-        _call("tto_install", self._signatures[signature], description, bytes(variant.library))
-        self._installed.add(installed)
+            is_derived = self._name.startswith("torch_tvm_ops::")  # No user could act on a warning of a copy.
+            self._signatures[signature] = _call(
+                "tto_describe", self._op, encode_signature(signature), title, is_derived
+            )
+        return self._signatures[signature]

@@ -13,6 +13,7 @@ from torch_tvm_ops.builder.variant import Variant, identity
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.form import Form
+from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.signature import Signature
 from torch_tvm_ops.spec.target import Target
 
@@ -117,7 +118,9 @@ class Prebuilt(Recipe):
     def gradients(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
         return self.stored_gradients if set(wanted) <= set(self.stored_gradients) else wanted
 
-    def backward(self, forward: Signature, wanted: tuple[str, ...]) -> Recipe | None:
+    def backward(
+        self, forward: Signature, wanted: tuple[str, ...], saves: Saves = ARGUMENTS
+    ) -> Recipe | None:
         return self._backward if wanted == self.stored_gradients else None
 
 

@@ -1,19 +1,26 @@
-"""What happens when a call needs a gradient: it is registered, derived, or raises at backward."""
+"""What happens when a call needs a gradient: it is registered, derived, or raises at backward.
 
+The C++ kernel records calls on plain tensors. This tells it how, at the first of each kind, and records
+the rest with an autograd.Function: those of torch.func, of tensor subclasses and of torch.compile's tracing.
+"""
+
+import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 
+from torch_tvm_ops.builder import encoding, runtime
 from torch_tvm_ops.builder.family import Member
 from torch_tvm_ops.builder.recipe import Recipe
-from torch_tvm_ops.spec.binding import complete
-from torch_tvm_ops.spec.gradient import backward_signature, may_be_absent
+from torch_tvm_ops.spec.binding import Binding, complete
+from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves, backward_signature, may_be_absent, saving_signature
 from torch_tvm_ops.spec.signature import Signature
 
-from . import internals, schema
+from . import derivation, internals, recorders, schema
 from .declaration import Declaration
+from .derivation import Derivation
 
 # torch.compile traces a backward while it compiles the forward. Raising from inside an op lets
 # that succeed, so the error comes only if the backward runs.
@@ -71,6 +78,14 @@ class Handle(Protocol):
 Define = Callable[[str, str, Signature, Recipe], Handle]
 
 
+class _Call(threading.local):
+    retried: "Gradient | None" = None  # It has just told the C++ kernel how to record this call.
+    result: Any = None  # of the call that is being recorded, for the Function's forward to return
+
+
+_call = _Call()
+
+
 class Gradient:
     def __init__(
         self,
@@ -81,17 +96,98 @@ class Gradient:
     ) -> None:
         self._op, self._define = op, define
         self.rules = (backward, setup_context)
-        self._derived: dict[tuple[Recipe, tuple[str, ...]], Handle | None] = {}
+        self._derived: dict[tuple[Recipe, tuple[str, ...], Saves], Handle | None] = {}
+        self._node_name = op.name.replace("::", "_")
 
     def dispatch(self, given: Sequence[Any]) -> Any:
         """The op's Python kernel for the Autograd keys."""
         op = self._op
         args = complete(op.name, op.signature, given)
-        if any(isinstance(arg, torch.Tensor) and internals.has_tangent(arg) for arg in args):
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if any(map(internals.has_tangent, tensors)):
             raise NotImplementedError(f"{op.name} has no forward-mode derivative; use reverse mode")
         if not torch.is_grad_enabled() or not any(map(_requires_grad, args)):
             with internals.below_autograd():
                 return op.overload(*args)
+        if op.schema.mutates:
+            return self._mutate(args)
+        binding = op.bind(args)
+        is_native = binding.device.type in ("cpu", "cuda") and not any(map(internals.is_wrapped, tensors))
+        found = None if self.rules[0] else self._derivation(binding, is_native or _is_traced(binding))
+        if is_native and _call.retried is not self and (found or self.rules[0]):
+            self._install(binding, found)
+            _call.retried = self
+            try:
+                return op.overload(*args)
+            finally:
+                _call.retried = None
+        result = self._record(args, found)
+        # If another thread has redefined the op, the result may be the new one's, with this gradient.
+        return result if op.is_current else op.overload(*args)
+
+    def derived(
+        self, wanted: tuple[str, ...], member: Member | None = None, saves: Saves = ARGUMENTS
+    ) -> Handle | None:
+        """The op that computes the gradients of the `wanted` arguments, if there can be one.
+        An open op has one for each of its members."""
+        forward, recipe = member or self._op.member(())
+        if (key := (recipe, wanted, saves)) not in self._derived:
+            backward = None if forward.mutates else recipe.backward(forward, wanted, saves)
+            self._derived[key] = backward and self._serving(
+                "backward", backward_signature(forward, wanted, saves), backward
+            )
+        return self._derived[key]
+
+    def install_registered(self, native: runtime.NativeOp) -> None:
+        """It then serves every call, in place of any derived gradient."""
+        values = len(self._op.schema.parameters) + len(self._op.schema.returns)
+        native.register_gradient(recorders.recorder(values), recorders.number(self._recorder()))
+
+    def _serving(self, role: str, signature: Signature, recipe: Recipe) -> Handle:
+        handle = self._define(self._op.name, f"{role}{self._op.edition or ''}", signature, recipe)
+        handle._definition.gradient_of = self._op.name
+        return handle
+
+    def _derivation(self, binding: Binding, may_choose: bool) -> Derivation | None:
+        """Its ops are defined now and not in the backward: a graph from torch.compile's cache names them
+        without tracing the backward again."""
+        forward, recipe = member = self._op.member(list(binding.arguments.values()))
+        needed = [name if _requires_grad(arg) else None for name, arg in binding.arguments.items()]
+        wanted = recipe.gradients(tuple(filter(None, needed)))
+        with internals.outside_tracing():
+            saves = recipe.saves(binding, wanted) if may_choose else ARGUMENTS
+        if (backward := self.derived(wanted, member, saves)) is None:
+            return None
+        saving, runs = saving_signature(forward, saves), self._op
+        if saving.returns != forward.returns:
+            runs = self._serving("forward", saving, recipe.saving(forward, saves))._definition
+        return Derivation(
+            saves,
+            runs.overload,
+            backward._definition.overload,
+            places=tuple(None if name is None else wanted.index(name) for name in needed),
+            unread=tuple(name in saves.unread for name in binding.arguments),
+            # A bundle's backward was built with every output's gradient.
+            fills_zeros=recipe.is_prebuilt or not may_be_absent(saving),
+        )
+
+    def _install(self, binding: Binding, found: Derivation | None) -> None:
+        if found is None:
+            self._op.with_native(self.install_registered, True)
+            return
+        description = encoding.encode_gradient(
+            f"{self._node_name}Backward",
+            binding,
+            found.saves,
+            found.places,
+            found.forward_op.name(),
+            found.backward_op.name(),
+            found.fills_zeros,
+        )
+        self._op.with_native(lambda native: native.derive_gradient(binding.signature, description), True)
+
+    def _mutate(self, args: Sequence[Any]) -> Any:
+        op = self._op
         mutated = [(name, args[op.schema.names.index(name)]) for name in op.schema.mutates]
         for name, tensor in mutated:
             if _requires_grad(tensor):
@@ -99,87 +195,85 @@ class Gradient:
                     f"argument {name!r} is mutated, but it requires grad; "
                     "call the op under torch.no_grad(), or pass a detached tensor"
                 )
+        result = self._record(args, None)
+        sources = [arg for arg in args if _requires_grad(arg)]
         with internals.allow_single_level_function():
-            result = self._function.apply(*args)
-            sources = [arg for arg in args if _requires_grad(arg)]
             for name, tensor in mutated:
                 if tensor is not None and tensor.is_floating_point():
                     _Mutated.apply(f"{op.name} has no gradient for writing {name!r}", tensor, *sources)
-        if not op.is_current and not mutated:
-            # Another thread has redefined the op: the result may be the new one's, with this gradient.
-            return op.overload(*args)
         return result
 
-    def derived(self, wanted: tuple[str, ...], member: Member | None = None) -> Handle | None:
-        """The op that computes the gradients of the `wanted` arguments, if there can be one.
-        An open op has one for each of its members."""
-        op = self._op
-        forward, recipe = member or op.member(())
-        if (recipe, wanted) not in self._derived:
-            backward = None if forward.mutates else recipe.backward(forward, wanted)
-            derived = None
-            if backward is not None:
-                signature = backward_signature(forward, wanted)
-                derived = self._define(op.name, f"backward{op.edition or ''}", signature, backward)
-                derived._definition.gradient_of = op.name
-            self._derived[recipe, wanted] = derived
-        return self._derived[recipe, wanted]
+    def _record(self, args: Sequence[Any], found: Derivation | None) -> Any:
+        """Runs the op, and gives its results a Python node."""
+        with internals.below_autograd():
+            result = (found.forward_op if found else self._op.overload)(*args)
+        _call.result = (result, found)
+        with internals.allow_single_level_function():
+            result = self._function.apply(*args)
+        if found is None or not found.saves.values:
+            return result
+        # The caller may change an output in place, so one that is saved is a copy, which Inductor drops.
+        saved = [value.position for value in found.saves.values]
+        outputs = schema.unpack(result)[: len(self._op.schema.returns)]
+        return schema.pack([y.clone() if position in saved else y for position, y in enumerate(outputs)])
+
+    def _recorder(self) -> Callable[[tuple[Any, ...]], None]:
+        apply, count, is_single = (
+            self._function.apply,
+            len(self._op.schema.parameters),
+            len(self._op.schema.returns) == 1,
+        )
+
+        def record(values: tuple[Any, ...]) -> None:
+            _call.result = (values[count] if is_single else values[count:], None)
+            apply(*values[:count])
+
+        return record
 
     @cached_property
     def _function(self) -> Any:
-        def backward(ctx: Any, *grads: Any) -> Any:  # Compiled autograd takes no bound method.
-            return self._backward(ctx, *grads)
+        """Its forward only takes up `_call.result`. An argument for that would show in `needs_input_grad`."""
+        (registered, setup_context), name = self.rules, self._op.name
+        count = len(self._op.schema.parameters)
 
-        members = {"forward": staticmethod(self._forward), "backward": staticmethod(backward)}
-        name = self._op.name.replace("::", "_")
-        return type(internals.SingleLevelFunction)(name, (internals.SingleLevelFunction,), members)
-
-    def _forward(self, ctx: Any, *args: Any) -> Any:
-        with internals.outer_transforms_on(), internals.below_autograd():
-            result = self._op.overload(*args)
-        backward, setup_context = self.rules
-        if backward is not None:
+        def forward(ctx: Any, *args: Any) -> Any:
+            (result, found), _call.result = _call.result, None
             if setup_context is not None:
                 setup_context(ctx, args, result)
+            elif found is not None:
+                found.save(ctx, args, schema.unpack(result))
+            elif registered is None:
+                ctx.backward_op, ctx.layouts = None, _layouts(args)
             return result
-        member, names = self._op.member(args), self._op.schema.names
-        needed = [name if _requires_grad(arg) else None for name, arg in zip(names, args, strict=False)]
-        computed = member.recipe.gradients(tuple(filter(None, needed)))
-        # Defined here and not in the backward: a graph from torch.compile's cache names this op
-        # without tracing the backward again.
-        backward_op = self.derived(computed, member)
-        ctx.backward_op = backward_op and backward_op._definition.overload
-        if backward_op is None:
-            ctx.layouts = _layouts(args)
-            return result
-        # A bundle's backward was built with every output's gradient.
-        ctx.set_materialize_grads(member.recipe.is_prebuilt or not may_be_absent(member.signature))
-        ctx.places = [name and computed.index(name) for name in needed]  # among the backward's results
-        ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
-        ctx.save_for_backward(*(arg if isinstance(arg, torch.Tensor) else None for arg in args))
-        return result
 
-    def _backward(self, ctx: Any, *grads: Any) -> Any:
-        """Compiled autograd traces this with Dynamo, so it only calls ops. If a derived backward
-        lacks a rule, its op raises when it runs."""
-        if (backward := self.rules[0]) is not None:
-            return self._check_registered(ctx, backward(ctx, *grads))
-        if ctx.backward_op is None:
-            return _missing(grads[0], ctx.layouts, no_gradient(self._op.name))
-        saved = zip(ctx.saved_tensors, ctx.scalars, strict=True)
-        args = [scalar if tensor is None else tensor for tensor, scalar in saved]
-        results = schema.unpack(
-            ctx.backward_op(*args, *(None if grad is None else grad.contiguous() for grad in grads))
-        )
-        return tuple(None if place is None else results[place] for place in ctx.places)
+        def derived_backward(ctx: Any, *grads: Any) -> Any:
+            if ctx.backward_op is None:
+                return _missing(grads[0], ctx.layouts, no_gradient(name))
+            return derivation.backward(ctx, grads)
 
-    def _check_registered(self, ctx: Any, grads: Any) -> tuple[Any, ...]:
-        grads = tuple(grads) if isinstance(grads, tuple | list) else (grads,)
-        parameters = self._op.schema.parameters
-        # As with custom_op, trailing arguments that need no gradient may be left out.
-        if len(grads) > len(parameters) or any(ctx.needs_input_grad[len(grads) :]):
-            raise RuntimeError(
-                f"the backward of {self._op.name} returned {len(grads)} gradient(s) "
-                f"for {len(parameters)} argument(s)"
+        def registered_backward(ctx: Any, *grads: Any) -> Any:
+            assert registered is not None
+            given = registered(ctx, *grads)
+            return (
+                given if type(given) is tuple and len(given) == count else _completed(name, count, ctx, given)
             )
-        return (*grads, *[None] * (len(parameters) - len(grads)))
+
+        backward = derived_backward if registered is None else registered_backward
+        return internals.single_level_function(self._node_name, forward, backward)
+
+
+def _is_traced(binding: Binding) -> bool:
+    """Under torch.func and for a subclass such as DTensor, the op must run as itself, for its rules' sake."""
+    tensors = (arg for arg in binding.arguments.values() if isinstance(arg, torch.Tensor))
+    is_concrete = all(type(binding.values[name]) is int for name in binding.signature.specialize)
+    return is_concrete and all(internals.is_traced(t) or not internals.is_wrapped(t) for t in tensors)
+
+
+def _completed(name: str, count: int, ctx: Any, grads: Any) -> tuple[Any, ...]:
+    """As with custom_op, trailing arguments that need no gradient may be left out."""
+    grads = tuple(grads) if isinstance(grads, tuple | list) else (grads,)
+    if len(grads) > count or any(ctx.needs_input_grad[len(grads) :]):
+        raise RuntimeError(
+            f"the backward of {name} returned {len(grads)} gradient(s) for {count} argument(s)"
+        )
+    return (*grads, *[None] * (count - len(grads)))

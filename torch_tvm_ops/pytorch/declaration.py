@@ -2,11 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch_tvm_ops.builder.family import Family, Member, Misfit
 from torch_tvm_ops.builder.recipe import Recipe
+from torch_tvm_ops.builder.runtime import NativeOp
 from torch_tvm_ops.errors import CallError, CompileError, DefinitionError
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.binding import Binding, bind
@@ -40,6 +41,9 @@ class Declaration:
         self.gradient_of: str | None = None  # the op whose derived backward this is
         self.is_current = True  # until the name is defined again
         self.packet: Any  # its handle in torch.ops, given when it is registered
+        # Also given then. It applies a change to the C++ kernels, unless this has been replaced meanwhile.
+        # Its second argument says whether to bring them in if they are not there yet.
+        self.with_native: Callable[[Callable[[NativeOp], None], bool], None]
 
     @property
     def fingerprint(self) -> str:

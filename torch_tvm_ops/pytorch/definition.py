@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_tvm_ops.builder import locks
+from torch_tvm_ops.builder import locate, locks
 from torch_tvm_ops.builder.recipe import NoGradient, Recipe
 from torch_tvm_ops.builder.variant import Variant
 from torch_tvm_ops.spec.binding import Binding, complete
@@ -91,7 +91,7 @@ class Definition(Declaration):
             if self._compile_key is None:
                 rules = (self.gradient.rules, self.vmap_rule, self.autocast_dtypes, self.declared_batch_dim)
                 with internals.outside_tracing(), following_imports():  # A rule may capture real tensors.
-                    self._compile_key = digest(self.fingerprint, self.edition, rules)
+                    self._compile_key = digest(self.fingerprint, self.edition, rules, locate.tool_versions())
             internals.mark_for_compile_caches(self.name, self._compile_key)
         sharding.register(self)
         inductor.register(self)

@@ -3,7 +3,7 @@ release has little to check."""
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -16,6 +16,10 @@ parse_schema = torch._C.parse_schema
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+_WRAPPER_KEYS = [
+    torch._C._parse_dispatch_key(name)
+    for name in ("Python", "Functionalize", "FuncTorchGradWrapper", "FuncTorchBatched", "Batched")
+]
 _HANDLE_CALLS = (
     torch._ops.OpOverloadPacket.__call__.__code__,
     torch._ops.OpOverload.__call__.__code__,
@@ -57,11 +61,24 @@ def without_autocast() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_keyset("AutocastCPU") | _keyset("AutocastCUDA"))
 
 
-@contextlib.contextmanager
-def outer_transforms_on() -> Iterator[None]:
-    """A Function's forward runs with gradients off, which would blind an outer torch.func.grad."""
-    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-        yield
+def single_level_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function = type(SingleLevelFunction)(name, (SingleLevelFunction,), members)
+    function._backward_cls.apply = backward  # The engine calls this, and the usual one only looks for that.
+    return function
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether a subclass or a transform sees its operators. csrc/runtime/autograd.h asks the same."""
+    return any(map(torch._C._dispatch_keys(tensor).has, _WRAPPER_KEYS))
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it is one of torch.compile's stand-ins for a plain tensor."""
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

@@ -137,6 +137,7 @@ class Op:
         if definition.schema.mutates:
             raise DefinitionError(f"{self.name} mutates its arguments, so it cannot have a backward")
         definition.gradient = autograd.Gradient(definition, _derive, backward, setup_context)
+        definition.with_native(definition.gradient.install_registered, False)
         definition.forget_traces()
 
     @typing.overload

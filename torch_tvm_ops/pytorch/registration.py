@@ -6,7 +6,7 @@ again only changes which one that is, unless the schema changes too.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -108,6 +108,13 @@ class Registration:
                 self._callees.update(call["name"] for call in variant.facts.callees)
                 self._activate().install(signature, variant, device, copies)
 
+    def with_native(
+        self, definition: Definition, change: Callable[[runtime.NativeOp], None], activates: bool
+    ) -> None:
+        with locks.registration:
+            if definition is self.current and (activates or self._native is not None):
+                change(self._activate())
+
     def enable_autocast(self, key: str) -> None:
         with locks.registration:
             if key not in self._autocast:
@@ -116,6 +123,7 @@ class Registration:
 
     def _adopt(self, definition: Definition) -> None:
         definition.packet, definition.install = self.packet, functools.partial(self.install, definition)
+        definition.with_native = functools.partial(self.with_native, definition)
 
     def _library(self) -> torch.library.Library:
         return torch.library.Library(self._namespace, "FRAGMENT")

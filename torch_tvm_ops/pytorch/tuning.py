@@ -17,9 +17,11 @@ from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.builder.recipe import Recipe
 from torch_tvm_ops.builder.replicas import replica
 from torch_tvm_ops.errors import CompileError
+from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.form import Form
+from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.signature import Signature
 
 from . import internals
@@ -66,8 +68,16 @@ class _Tuned(_WithSettings):
     def takes_strides(self, case: Case) -> bool:
         return self._plain.takes_strides(case)
 
-    def backward(self, forward: Signature, wanted: tuple[str, ...]) -> Recipe | None:
-        plain = self._plain.backward(forward, wanted)
+    def saves(self, binding: Binding, wanted: tuple[str, ...]) -> Saves:
+        return self._plain.saves(binding, wanted)
+
+    def saving(self, forward: Signature, saves: Saves) -> Recipe:
+        return _Tuned(self._plain.saving(forward, saves))
+
+    def backward(
+        self, forward: Signature, wanted: tuple[str, ...], saves: Saves = ARGUMENTS
+    ) -> Recipe | None:
+        plain = self._plain.backward(forward, wanted, saves)
         return plain and _Tuned(plain)
 
     def generate(self, case: Case) -> Program:

@@ -4,7 +4,7 @@ Each variant is built for one. Most ops have only one, and their schema derives 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from . import expr
@@ -71,6 +71,7 @@ class Signature:
     specialize: tuple[str, ...] = ()
     scratch: tuple[tuple[str, TensorType], ...] = ()
     loosened: tuple[str, ...] = ()  # declared dense, but strided in this twin: see loosening.py
+    output_stem: str = field(default="out", repr=False)  # A derived one may have an argument called out0.
 
     def __str__(self) -> str:
         return spelled(self.parameters, self.returns)
@@ -94,8 +95,8 @@ class Signature:
     @cached_property
     def outputs(self) -> dict[str, TensorType]:
         if len(self.returns) == 1:
-            return {"out": self.returns[0]}
-        return {f"out{i}": output for i, output in enumerate(self.returns)}
+            return {self.output_stem: self.returns[0]}
+        return {f"{self.output_stem}{i}": output for i, output in enumerate(self.returns)}
 
     @cached_property
     def tensors(self) -> dict[str, TensorType]:

@@ -1,16 +1,18 @@
 """The host code of a graph: allocations, launches and calls to torch, in order.
 
-A temporary is allocated just before the step that writes it, and released after its last use.
+A temporary is allocated just before the step that writes it, and released after its last use. So is an
+argument released, which frees what was saved for a backward while the rest of that still runs.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch_tvm_ops.builder.explanation import Action
 from torch_tvm_ops.builder.program import Launch, Program, c_any, c_double, c_string
 from torch_tvm_ops.compiler.ir import index
 from torch_tvm_ops.compiler.ir.node import INDEX, Node
-from torch_tvm_ops.compiler.ir.tensor import Call, Constant, Graph, Result, Tensor
+from torch_tvm_ops.compiler.ir.tensor import Call, Constant, Graph, Input, Result, Tensor
 from torch_tvm_ops.compiler.passes.inlining import Stored, View
 from torch_tvm_ops.spec import dtypes, expr
 from torch_tvm_ops.spec.dtypes import DTYPES
@@ -36,6 +38,7 @@ class Host:
     def run(self, work: Sequence[Kernel | Call]) -> None:
         uses = [self._tensors_of(item) for item in work]
         last = {tensor: position for position, tensors in enumerate(uses) for tensor in tensors}
+        mutated = self._program.case.signature.mutates
         self._check_conditions()
         for position, item in enumerate(work):
             if isinstance(item, Kernel):
@@ -43,7 +46,10 @@ class Host:
             else:
                 self._call(item)
             for tensor in dict.fromkeys(uses[position]):
-                if last[tensor] == position and tensor not in self._operands:
+                is_spent_argument = (
+                    isinstance(tensor, Input) and tensor.name not in mutated and item is not work[-1]
+                )
+                if last[tensor] == position and (tensor not in self._operands or is_spent_argument):
                     self._emit(f"tto_services.release({self._slot(tensor)});")
         for tensor in self._stored.operands:  # An empty output has no kernel.
             self._pointer(tensor)
@@ -136,6 +142,10 @@ class Host:
         if callable(call.target):
             call.target(self._program, [self._packed(argument) for argument in call.arguments])
             return
+        if call.for_all_results and any(map(self._is_kept, call.results[1:])):
+            call = replace(call, target=call.for_all_results)
+        elif call.for_all_results:
+            call = replace(call, results=call.results[:1])
         arguments = ", ".join(self._argument(argument) for argument in call.arguments)
         results = [
             r for r in call.results if r is None or not any(r is argument for argument in call.arguments)
@@ -157,7 +167,7 @@ class Host:
         self._program.actions.append(
             self._account.call(call, [r for r in call.results if r and self._is_kept(r)])
         )
-        if not name.startswith("aten::"):
+        if not name.startswith(("aten::", "torch_tvm_ops::attention")):  # It is an op of the user's.
             self._program.callees.append({"name": name, "arguments": [*map(_describe, call.arguments)]})
 
     def _result(self, result: Result | None) -> str:

@@ -158,6 +158,8 @@ class Call:
     defines: list[Node] = field(default_factory=list)  # sizes that are known only afterwards
     # From a gradient for each result (or None) to (tensor, its gradient) pairs.
     pullback: Callable[..., Iterable[tuple[Tensor, Tensor]]] | None = None
+    # If `target` gives only the first result: the operator, with the same arguments, that gives them all.
+    for_all_results: str | None = None
 
     def returns(self, dtype: str, shape: Iterable[Index], order: Sequence[int] | None = None) -> "Result":
         result = Result(dtype, tuple(map(index.of, shape)), self, order)

@@ -9,4 +9,5 @@ spelling of a call, and calls one of these. They all keep to the same rules:
 - One that demands something of its operands' sizes takes a `Sizes` first, which records the demand.
 - What cannot be built raises `Unsupported`. The frontend adds the operator's name and the user's line.
 - A gradient is derived from the formula. Only a call to ATen needs a `pullback` of its own.
+  If that reads a result which the operator does not return, mark it in `sizes.landmarks`, so it is saved.
 """

@@ -9,11 +9,15 @@ from torch_tvm_ops.compiler.ir.node import INDEX, Node
 from torch_tvm_ops.compiler.ir.scalar import apply, cast
 from torch_tvm_ops.compiler.ir.tensor import Call, Tensor, compute, reduce
 from torch_tvm_ops.compiler.passes.gradient import differentiate
+from torch_tvm_ops.spec import dtypes
 
 from .contraction import batched_product
 from .normalization import safe_softmax, softmax
 from .operands import broadcasting, wide
 from .sizes import Sizes, Unsupported
+
+# csrc/runtime/attention.h has these two.
+_FORWARD, _BACKWARD = "torch_tvm_ops::attention", "torch_tvm_ops::attention_backward"
 
 # Whether a query sees a key: from their positions, and the numbers of queries and of keys.
 Visibility = Callable[[Node, Node, Node, Node], Node]
@@ -75,31 +79,70 @@ def scaled_dot_product_attention(
     if is_causal and attn_mask is not None:
         raise Unsupported("attention takes a mask or `is_causal`, and not both")
     mask = _additive(sizes, attn_mask, is_causal, [batch, heads, queries, keys], q.dtype)
-    call = Call(
-        "aten::scaled_dot_product_attention",
-        [q, k, v, None if attn_mask is None else mask, 0.0, is_causal, scale, heads is not shared_heads],
-    )
+    operands = [
+        q,
+        k,
+        v,
+        None if attn_mask is None else mask,
+        0.0,
+        is_causal,
+        scale,
+        heads is not shared_heads,
+    ]
+    order = list(order or range(4))
 
-    def pullback(gradient: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Through the plain formula, which holds the whole matrix of scores."""
-        group = index.div(heads, shared_heads) if heads is not shared_heads else ONE
+    def result(call: Call, shape: Sequence[Node]) -> Tensor:
+        return call.returns(q.dtype, [shape[dim] for dim in order], order)
 
-        def for_each_head(shared: Tensor) -> Tensor:
-            rest = shared.shape[2:]
-            copies = compute([batch, shared_heads, group, *rest], lambda at: shared[at[:2] + at[3:]])
-            return shaping.reshape(copies, [batch, heads, *rest])
+    def heads_first(tensor: Tensor) -> Tensor:
+        return shaping.permute(tensor, [order.index(dim) for dim in range(4)])
 
-        own_k, own_v = for_each_head(wide(k)), for_each_head(wide(v))
-        products = batched_product(wide(q), shaping.transpose(own_k))
-        factor = apply("rsqrt", cast(depth, products.dtype)) if scale is None else scale
-        scores = broadcasting(lambda p, m: apply("add", apply("mul", p, factor), m), products, wide(mask))
-        output = batched_product((softmax if attn_mask is None else safe_softmax)(scores, 3), own_v)
-        output = shaping.permute(output, order or range(4))
-        yield from zip((q, k, v, mask), differentiate([(output, gradient)], [q, k, v, mask]), strict=True)
+    def pullback(gradient: Tensor | None, _: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """ATen's backward. It has none for the mask, nor one of its own: those come from the formula."""
+        if gradient is None:
+            return
+        grad = heads_first(shaping.astype(gradient, q.dtype))
+        formula = _formula(q, k, v, mask, scale, safe_softmax if attn_mask else softmax)
+        *by_formula, of_mask = differentiate([(formula, grad)], [q, k, v, mask])
 
-    call.pullback = pullback
-    shape = [batch, heads, queries, v.shape[3]]
-    return call.returns(q.dtype, [shape[dim] for dim in order or range(4)], order)
+        def second(*seeds: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+            pairs = [
+                (first, heads_first(seed)) for first, seed in zip(by_formula, seeds, strict=True) if seed
+            ]
+            return zip(variables := [q, k, v, mask, grad], differentiate(pairs, variables), strict=True)
+
+        backward = Call(_BACKWARD, [grad, heads_first(output), logsumexp, *operands], pullback=second)
+        yield from [(tensor, heads_first(result(backward, tensor.shape))) for tensor in (q, k, v)]
+        yield mask, of_mask
+
+    call = Call("aten::scaled_dot_product_attention", operands, pullback=pullback, for_all_results=_FORWARD)
+    output = sizes.landmarks.mark("output", result(call, [batch, heads, queries, v.shape[3]]))
+    logsumexp = sizes.landmarks.mark("logsumexp", call.returns(dtypes.widened(q.dtype), q.shape[:3]))
+    return output
+
+
+def _formula(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    scale: float | None,
+    normalize: Callable[[Tensor, int], Tensor],
+) -> Tensor:
+    """It holds the whole matrix of scores."""
+    (batch, heads, _, depth), shared_heads = q.shape, k.shape[1]
+    group = index.div(heads, shared_heads) if heads is not shared_heads else ONE
+
+    def for_each_head(shared: Tensor) -> Tensor:
+        rest = shared.shape[2:]
+        copies = compute([batch, shared_heads, group, *rest], lambda at: shared[at[:2] + at[3:]])
+        return shaping.reshape(copies, [batch, heads, *rest])
+
+    own_k, own_v = for_each_head(wide(k)), for_each_head(wide(v))
+    products = batched_product(wide(q), shaping.transpose(own_k))
+    factor = apply("rsqrt", cast(depth, products.dtype)) if scale is None else scale
+    scores = broadcasting(lambda p, m: apply("add", apply("mul", p, factor), m), products, wide(mask))
+    return batched_product(normalize(scores, 3), own_v)
 
 
 def _additive(

@@ -172,6 +172,7 @@ def einsum(sizes: Sizes, subscripts: str, operands: Sequence[Tensor]) -> Tensor:
             product = _best_product(
                 sizes, packed(left, batch, rows, inner), packed(right, batch, inner, columns)
             )
+            product = sizes.landmarks.mark("product", product)
             terms.insert(0, (shaping.reshape(product, [size_of[x] for x in kept]), kept))
         else:
             terms.insert(0, (summed([left, right], kept), kept))

@@ -12,6 +12,8 @@ from torch_tvm_ops.compiler.ir.tensor import Tensor, compute, reduce
 from torch_tvm_ops.compiler.passes.derivatives import with_gradient_of
 from torch_tvm_ops.spec import dtypes
 
+from .sizes import Sizes
+
 MAX_RANKS = 8
 MAX_LENGTH = 4096
 _INT32_MAX = 2**31 - 1
@@ -35,7 +37,7 @@ def _decoded(code: Node, dtype: str) -> Node:
     return cast(Node("bitcast", "float32", [_in_order(code)]), dtype)
 
 
-def top(x: Tensor, ranks: int, largest: bool) -> tuple[Tensor, Tensor]:
+def top(sizes: Sizes, x: Tensor, ranks: int, largest: bool) -> tuple[Tensor, Tensor]:
     """The values and their positions, along the last dimension."""
     *rows, length = x.shape
 
@@ -62,7 +64,8 @@ def top(x: Tensor, ranks: int, largest: bool) -> tuple[Tensor, Tensor]:
         return result
 
     winners = compute([*rows, ranks], winner)
-    places = shaping.each(lambda k: apply("sub", MAX_LENGTH, apply("and", k, _INT32_MAX)), winners)
+    unmarked = shaping.each(lambda k: apply("sub", MAX_LENGTH, apply("and", k, _INT32_MAX)), winners)
+    places = sizes.landmarks.mark("places", unmarked)
 
     def value(at: list[Node]) -> Node:
         decoded = _decoded(directed(cast(apply("shr", winners[at], 32), "int32")), x.dtype)

@@ -23,11 +23,16 @@ def _orderable(x: Tensor) -> Tensor:
     return shaping.astype(x, "float32" if x.dtype.startswith("float8") else wider.get(x.dtype, x.dtype))
 
 
-def _select(target: str, x: Tensor, dim: int, length: Index, *options: Index) -> tuple[Tensor, Tensor]:
+def _select(
+    sizes: Sizes, target: str, x: Tensor, dim: int, length: Index, *options: Index
+) -> tuple[Tensor, Tensor]:
     """Calls an operator that gives some of x's elements along a dimension, and their positions."""
     call = Call(target, [source := _orderable(x), *options])
     shape = shaping.replaced(x.shape, dim, length) if x.shape else []
-    values, places = call.returns(source.dtype, shape), call.returns("int64", shape)
+    values, places = (
+        call.returns(source.dtype, shape),
+        sizes.landmarks.mark("places", call.returns("int64", shape)),
+    )
 
     def pullback(gradient: Tensor, _: None) -> Iterator[tuple[Tensor, Tensor]]:
         def update(at: list[Node]) -> tuple[Sequence[Node], Node]:
@@ -39,10 +44,10 @@ def _select(target: str, x: Tensor, dim: int, length: Index, *options: Index) ->
     return shaping.astype(values, x.dtype), places
 
 
-def sort(x: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+def sort(sizes: Sizes, x: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
     """The values and their positions. Equal ones keep their order."""
     dim = dim_of(dim, x)
-    return _select("aten::sort.stable", x, dim, count(x, dims_of([dim], x)), True, dim, descending)
+    return _select(sizes, "aten::sort.stable", x, dim, count(x, dims_of([dim], x)), True, dim, descending)
 
 
 def topk(sizes: Sizes, x: Tensor, k: Index, dim: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
@@ -52,8 +57,8 @@ def topk(sizes: Sizes, x: Tensor, k: Index, dim: int = -1, largest: bool = True)
     case, ranks = sizes.gpu_case, index.static(index.of(k)) or 0
     is_small = 0 < ranks <= few_largest.MAX_RANKS and dim == len(x.shape) - 1 and DTYPES[x.dtype].size <= 4
     if case and is_small and is_at_most(case, size, few_largest.MAX_LENGTH):
-        return few_largest.top(x, ranks, largest)
-    return _select("aten::topk", x, dim, k, k, dim, largest, True)
+        return few_largest.top(sizes, x, ranks, largest)
+    return _select(sizes, "aten::topk", x, dim, k, k, dim, largest, True)
 
 
 def median(sizes: Sizes, x: Tensor, dims: Sequence[int], keepdim: bool = False) -> tuple[Tensor, Tensor]:
@@ -63,7 +68,7 @@ def median(sizes: Sizes, x: Tensor, dims: Sequence[int], keepdim: bool = False) 
     sizes.require(">", length := count(x, dims), 0, "a reduced axis must not be empty")
     rows = shaping.reshape(shaping.permute(x, [*kept, *dims]), [*(x.shape[dim] for dim in kept), length])
     shape = [size if dim in kept else index.ONE for dim, size in enumerate(x.shape)]
-    both = _select("aten::median.dim", rows, len(kept), 1, len(kept), True)
+    both = _select(sizes, "aten::median.dim", rows, len(kept), 1, len(kept), True)
     values, places = (squeezed(shaping.reshape(part, shape), dims, keepdim) for part in both)
     return values, places
 
@@ -119,8 +124,8 @@ def unique(
     counts: Tensor = call.returns("int64", [number])
     first = _first_appearances(inverse, number)
     if not is_sorted:
-        order = sort(first)[1]
-        ranks = sort(order)[1]
+        order = sort(sizes, first)[1]
+        ranks = sort(sizes, order)[1]
         values, first = _taken(values, dim, order), _taken(first, 0, order)
         inverse, counts = _taken(ranks, 0, inverse), _taken(counts, 0, order)
     optional = ((first, return_index), (inverse, return_inverse), (counts, return_counts))

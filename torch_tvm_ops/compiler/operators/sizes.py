@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from torch_tvm_ops.compiler.ir import index, shaping
 from torch_tvm_ops.compiler.ir.index import ONE
+from torch_tvm_ops.compiler.ir.landmarks import Landmarks
 from torch_tvm_ops.compiler.ir.node import Node
 from torch_tvm_ops.compiler.ir.tensor import Call, Graph, Result, Tensor, compute
 from torch_tvm_ops.spec import expr
@@ -28,8 +29,10 @@ def is_measured(value: Expr) -> bool:
 class Sizes:
     """`case` is the call being built for, or None while a signature is being inferred for all calls."""
 
-    def __init__(self, graph: Graph, case: Case | None) -> None:
+    def __init__(self, graph: Graph, case: Case | None, landmarks: Landmarks | None = None) -> None:
         self.graph, self.case = graph, case
+        self.landmarks = landmarks or Landmarks()
+        self.landmarks.restart()
         self.operator = ""  # the one being lowered, as its frontend names it in messages
         self.equal: list[tuple[Node, Node]] = []  # pairs that are demanded, or found, to be equal
         self._met: dict[Node, set[Expr]] = {}  # the sizes that each result of `_meet` is the broadcast of

@@ -14,17 +14,20 @@ from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.builder.recipe import NoGradient, Recipe
 from torch_tvm_ops.errors import CompileError, DefinitionError
 from torch_tvm_ops.frontends.launch import check_factory
+from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.form import Form, TensorForm
-from torch_tvm_ops.spec.gradient import backward_signature
+from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.reader import Options, qualify, read_signature, strings
 from torch_tvm_ops.spec.signature import Signature, TensorType
 
+from .derived import GraphRecipe
 from .source import Source
 from .text.script import Parsed
 
 if TYPE_CHECKING:
+    from torch_tvm_ops.compiler.ir.landmarks import Landmarks
     from torch_tvm_ops.compiler.ir.tensor import Graph
 
     from .operands import Externs
@@ -56,7 +59,7 @@ def _complex(name: str, dtype: str) -> str:
     return f"argument {name!r} is {dtype}, which TVM lacks; see torch.view_as_real"
 
 
-class FunctionRecipe(Recipe):
+class FunctionRecipe(GraphRecipe):
     """A function with one signature, which is given or else inferred."""
 
     def __init__(
@@ -155,16 +158,21 @@ class FunctionRecipe(Recipe):
             self._batch_dims[key] = proved
         return self._batch_dims[key]
 
-    def backward(self, forward: Signature, wanted: tuple[str, ...]) -> Recipe | None:
-        return _Backward(self, forward, wanted) if self._source.may_be_relax else None
+    def saves(self, binding: Binding, wanted: tuple[str, ...]) -> Saves:
+        return super().saves(binding, wanted) if self._source.may_be_relax else ARGUMENTS
 
-    def graph(self, case: Case) -> "Graph":
+    def backward(
+        self, forward: Signature, wanted: tuple[str, ...], saves: Saves = ARGUMENTS
+    ) -> Recipe | None:
+        return super().backward(forward, wanted, saves) if self._source.may_be_relax else None
+
+    def graph(self, case: Case, landmarks: "Landmarks | None" = None) -> "Graph":
         from . import relax_op
 
         parsed = self._for(case)
         if not parsed.is_relax:
             raise NoGradient("a TIR kernel's gradient is not derived")
-        return relax_op.to_graph(parsed, self.signature, case, self._externs, self.fast_math)
+        return relax_op.to_graph(parsed, self.signature, case, self._externs, self.fast_math, landmarks)
 
 
 class OpenRecipe(Family):
@@ -208,37 +216,6 @@ class OpenRecipe(Family):
             source = specialized(parsed, form)
         recipe = FunctionRecipe(source, None, self._options, self._externs, self._fast_math)
         return Member(recipe.signature, recipe)
-
-
-class _Backward(Recipe):
-    """The gradient of a recipe that has a graph. It has one too, so it can be differentiated again."""
-
-    def __init__(
-        self, forward: "FunctionRecipe | _Backward", signature: Signature, wanted: tuple[str, ...]
-    ) -> None:
-        self._forward, self._wanted = forward, wanted
-        self._signature = backward_signature(signature, wanted)
-        self.fast_math: bool = forward.fast_math
-        self.fingerprint = digest(forward.fingerprint, wanted)
-
-    def content(self, case: Case) -> str:
-        return digest(self._forward.content(case), self._wanted)
-
-    def takes_strides(self, case: Case) -> bool:
-        return True
-
-    def graph(self, case: Case) -> "Graph":
-        from . import relax_op
-
-        return relax_op.backward_graph(self._forward.graph(case), self._wanted, self._signature, case)
-
-    def generate(self, case: Case) -> Program:
-        from torch_tvm_ops.compiler.assemble import assemble
-
-        return assemble(self.graph(case), case, self.fast_math)
-
-    def backward(self, forward: Signature, wanted: tuple[str, ...]) -> Recipe | None:
-        return _Backward(self, forward, wanted)
 
 
 def _generalized(signature: Signature, plain: Signature, other: Signature, variable: str) -> Signature:

@@ -1,4 +1,4 @@
-"""A Relax function as an op: its signature, its graph and its gradient's."""
+"""A Relax function as an op: its signature and its graph."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -6,16 +6,15 @@ from typing import Any
 from tvm import ir, relax
 
 from torch_tvm_ops.builder.program import Program
-from torch_tvm_ops.builder.recipe import NoGradient
 from torch_tvm_ops.compiler.assemble import assemble
-from torch_tvm_ops.compiler.ir import index, scalar, shaping
+from torch_tvm_ops.compiler.ir import index, scalar
+from torch_tvm_ops.compiler.ir.landmarks import Landmarks
 from torch_tvm_ops.compiler.ir.node import Node, substitute
 from torch_tvm_ops.compiler.ir.tensor import Graph, Input, Tensor
 from torch_tvm_ops.compiler.operators.sizes import Sizes, Unsupported, is_measured
-from torch_tvm_ops.compiler.passes.gradient import MissingRule, differentiate
 from torch_tvm_ops.errors import CompileError, DefinitionError
 from torch_tvm_ops.spec.case import Case
-from torch_tvm_ops.spec.dtypes import DTYPES, is_float
+from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.expr import Expr
 from torch_tvm_ops.spec.reader import Options, qualify
 from torch_tvm_ops.spec.signature import DYNAMIC, Parameter, Signature, TensorType
@@ -156,8 +155,9 @@ def check(parsed: Parsed, signature: Signature, externs: Externs) -> None:
 
 
 def to_graph(
-    parsed: Parsed, signature: Signature, case: Case, externs: Externs, fast_math: bool = False
-) -> Graph:
+    parsed: Parsed, signature: Signature, case: Case, externs: Externs, fast_math: bool = False,
+    landmarks: Landmarks | None = None,
+) -> Graph:  # fmt: skip
     check(parsed, signature, externs)
     aliases: dict[Node, Node] = {}
     conditions: list[tuple[Expr, str]] = []
@@ -168,7 +168,7 @@ def to_graph(
             lay_out(tensor, case)
         pairs = zip(_slots(parsed.function), signature.parameters, strict=True)
         values = [graph.inputs.get(p.name) or scalar_value(case, p.name, dtype_of(slot)) for slot, p in pairs]
-        known = Sizes(graph, case)
+        known = Sizes(graph, case, landmarks)
         outputs = _lower(parsed, values, known, externs, fast_math)
         own = {size for tensor in graph.inputs.values() for size in tensor.shape if size.op == "symbol"}
         both_ways = (pair for a, b in known.equal for pair in ((a, b), (b, a)))
@@ -199,24 +199,3 @@ def to_graph(
 
 def generate(parsed: Parsed, case: Case, externs: Externs, fast_math: bool) -> Program:
     return assemble(to_graph(parsed, case.signature, case, externs, fast_math), case, fast_math)
-
-
-def backward_graph(forward: Graph, wanted: Sequence[str], signature: Signature, case: Case) -> Graph:
-    """`signature` is the backward's: the forward's arguments, then a gradient for each output."""
-    names = [parameter.name for parameter in signature.parameters[-len(forward.outputs) :]]
-    graph = Graph(dict(forward.inputs), {}, forward.measures, list(forward.conditions))
-    known, seeds = Sizes(graph, None), []
-    known.operator = "the backward"
-    for name, output in zip(names, forward.outputs.values(), strict=True):
-        graph.inputs[name] = lay_out(Input(output.dtype, output.shape, name), case)
-        seeds += [(output, graph.inputs[name])] if is_float(output.dtype) and name not in case.absent else []
-        for dim, size in zip(signature.inputs[name].shape, output.shape, strict=True):
-            if is_measured(index.to_expr(size)):
-                known.same(index.symbol(dim), size, "a gradient must have its output's shape")
-    try:
-        gradients = differentiate(seeds, [forward.inputs[name] for name in wanted])
-    except MissingRule as why:
-        raise NoGradient(str(why)) from None
-    for label, name, gradient in zip(signature.outputs, wanted, gradients, strict=True):
-        graph.outputs[label] = shaping.astype(gradient, forward.inputs[name].dtype)
-    return graph

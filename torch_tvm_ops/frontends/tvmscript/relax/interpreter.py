@@ -142,6 +142,8 @@ class Interpreter:
         mark = shaping.full((), 0, "bool").serial
         try:
             value = self._value(source)
+            if not self._is_generated:
+                value = self._sizes.landmarks.end_step(value)
             self._bind(
                 binding.var, self._match(binding.ty, value) if isinstance(binding, relax.MatchCast) else value
             )

@@ -11,7 +11,7 @@ from .site import Site, Value, dims, lowers
 
 @lowers("sort", "argsort")
 def _sort(site: Site, x: Tensor) -> Tensor:
-    values, places = ordering.sort(x, int(site.attrs.axis), bool(site.attrs.descending))
+    values, places = ordering.sort(site.sizes, x, int(site.attrs.axis), bool(site.attrs.descending))
     return values if site.name == "sort" else places
 
 

@@ -1,0 +1,94 @@
+// The kernel that every op has for torch's autograd keys.
+//
+// It records a call that needs a gradient by itself, once pytorch/autograd.py has told it how. Python
+// still gets the first call of each kind, and any with a tangent or a wrapped tensor, through a key
+// that has no C++ kernel, as in kernels.h.
+#pragma once
+
+#include <ATen/core/grad_mode.h>
+
+#include "frame.h"
+#include "gradient.h"
+
+namespace tto {
+
+class AutogradKernel final : public c10::OperatorKernel {
+ public:
+  explicit AutogradKernel(const CurrentOp& op) : op_(op) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const Op& op = *op_.load();
+    const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, op.num_arguments);
+    uint64_t wanted = 0;
+    for (int i = 0; i < op.num_arguments; ++i) {
+      if (!arguments[i].isTensor()) continue;
+      const at::Tensor& tensor = arguments[i].toTensor();
+      if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->autograd_meta()) continue;
+      if (tensor._fw_grad(0).defined()) return in_python(handle, stack);
+      if (at::GradMode::is_enabled() && tensor.requires_grad()) wanted |= uint64_t{1} << i;
+    }
+    if (!wanted) return below_autograd(handle, keys, stack);
+
+    const RegisteredGradient* registered = op.registered_gradient;
+    const bool is_plain = std::none_of(arguments.begin(), arguments.end(), is_wrapped);
+    const DerivedGradient* derived = is_plain && !registered ? find(op, arguments.data(), wanted) : nullptr;
+    if (!is_plain || !(registered || derived)) return in_python(handle, stack);
+
+    const c10::SmallVector<c10::IValue, 8> given(arguments.begin(), arguments.end());
+    const size_t base = stack->size() - given.size();
+    below_autograd(derived && derived->forward ? *derived->forward : handle, keys, stack);
+    if (C10_UNLIKELY(op_.load() != &op)) {  // It was redefined meanwhile, so the results may be the new one's.
+      stack->resize(base);
+      stack->insert(stack->end(), given.begin(), given.end());
+      return (*this)(handle, keys, stack);
+    }
+    const c10::ArrayRef<c10::IValue> results = torch::jit::last(*stack, stack->size() - base);
+    if (registered) return record_in_python(*registered, given, results);
+    DerivedBackward::record(*derived, given, results);
+    stack->resize(base + derived->num_outputs);
+  }
+
+ private:
+  static void in_python(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+    handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::AutogradPrivateUse3), stack);
+  }
+
+  static void below_autograd(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset);
+    handle.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  }
+
+  // As `is_wrapped` in pytorch/internals.py.
+  static bool is_wrapped(const c10::IValue& argument) {
+    constexpr c10::DispatchKeySet kWrappers({c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+                                             c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched,
+                                             c10::DispatchKey::Batched});
+    return argument.isTensor() && argument.toTensor().key_set().has_any(kWrappers);
+  }
+
+  static const DerivedGradient* find(const Op& op, const c10::IValue* arguments, uint64_t wanted) {
+    for (Signature* signature = op.signatures; signature; signature = signature->next) {
+      if (!signature->gradients.load() || (signature->next.load() && !signature->may_fit(arguments))) continue;
+      Frame frame(*signature);
+      if (!frame.bind(arguments)) continue;
+      for (const DerivedGradient* gradient = signature->gradients; gradient; gradient = gradient->next)
+        if (gradient->wanted == wanted && frame.has_key(gradient->key)) return gradient;
+    }
+    return nullptr;
+  }
+
+  // The user's `setup_context` runs there, and the results get a Python node.
+  static void record_in_python(const RegisteredGradient& gradient, c10::ArrayRef<c10::IValue> arguments,
+                               c10::ArrayRef<c10::IValue> results) {
+    torch::jit::Stack stack;
+    stack.reserve(1 + arguments.size() + results.size());
+    stack.emplace_back(gradient.number);
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+    stack.insert(stack.end(), results.begin(), results.end());
+    gradient.recorder.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  }
+
+  const CurrentOp& op_;
+};
+
+}  // namespace tto

@@ -1,0 +1,213 @@
+// The autograd node of a derived gradient. It saves what spec/gradient.py's `Saves` lists, and its backward
+// is one call of another op. Going through the dispatcher, that call is itself recorded for a second
+// derivative, and seen by vmap, dispatch modes and compiled autograd.
+#pragma once
+
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
+
+#include "description.h"
+
+namespace tto {
+
+class DerivedBackward final : public torch::autograd::Node {
+  using Gradients = torch::autograd::variable_list;
+  using Shape = std::vector<c10::SymInt>;
+  using Pointer = decltype(torch::autograd::Edge::function);
+
+  // One of the backward op's arguments. A tensor that is not saved is made up from its shape.
+  struct Slot {
+    enum class Holds { kScalar, kTensor, kShape } holds = Holds::kScalar;
+    c10::IValue scalar;
+    torch::autograd::SavedVariable tensor;
+    Shape shape;
+    // An output that the caller also has. If the caller changes it, it is computed again.
+    c10::VariableVersion version{c10::VariableVersion::DISABLED};
+    uint32_t saved_version = 0;
+
+    bool is_stale() const { return version.enabled() && version.current_version() != saved_version; }
+  };
+
+ public:
+  // Makes a node the history of a call's results, which are those of `gradient.forward` if there is one.
+  static void record(const DerivedGradient& gradient, c10::ArrayRef<c10::IValue> arguments,
+                     c10::ArrayRef<c10::IValue> results) {
+    auto* node = new DerivedBackward(gradient, edges_of(arguments));
+    const Pointer owner = own<Node>(node, static_cast<Pointer*>(nullptr));
+    for (const c10::IValue& result : results) {
+      const at::Tensor& tensor = result.toTensor();
+      if (tensor.is_floating_point()) torch::autograd::set_history(tensor, owner);
+      else node->add_input_metadata(tensor);
+    }
+    node->slots_.reserve(arguments.size() + gradient.saved.size() + gradient.fills_zeros * results.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (!arguments[i].isTensor()) node->slots_.emplace_back().scalar = arguments[i];
+      else if (gradient.unread >> i & 1) node->save_shape(arguments[i].toTensor());
+      else node->save(arguments[i].toTensor(), false);
+    }
+    for (const Number& position : gradient.saved) {
+      const at::Tensor& tensor = results[position.value].toTensor();
+      Slot& slot = node->save(tensor, true);
+      if (position.value >= gradient.num_outputs) continue;
+      slot.version = tensor.unsafeGetTensorImpl()->version_counter();
+      slot.saved_version = slot.version.current_version();
+    }
+    for (size_t i = 0; gradient.fills_zeros && i < results.size(); ++i) node->save_shape(results[i].toTensor());
+  }
+
+  std::string name() const override { return gradient_.name; }
+
+  void will_release_variables() override { runs_once_ = true; }
+
+  void release_variables() override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (Slot& slot : slots_) slot.tensor.reset_data();
+  }
+
+  // Compiled autograd keys its graph on all that the first collects, and the second traces a call of `compute`.
+
+  void compiled_args(torch::autograd::CompiledNodeArgs& args) const override {
+    args.collect(uint64_t(reinterpret_cast<uintptr_t>(&gradient_)));
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      const Slot& slot = slots_[i];
+      if (args.cond(slot.is_stale())) continue;
+      if (slot.holds == Slot::Holds::kTensor) args.collect(slot.tensor, i >= gradient_.num_arguments);
+      else if (slot.holds == Slot::Holds::kShape) args.collect(slot.shape);
+      else if (args.cond(slot.scalar.isInt())) args.collect(slot.scalar);
+      else if (slot.scalar.isScalar()) args.collect(slot.scalar.toScalar());
+    }
+  }
+
+  Gradients apply_with_saved(const Gradients& grads, torch::autograd::SwapSavedVariables& proxies) override {
+    namespace compiled = torch::dynamo::autograd;
+    const auto for_each_collected = [&](auto swap) {
+      for (Slot& slot : slots_) {
+        if (slot.holds == Slot::Holds::kTensor && !slot.is_stale()) swap(slot.tensor);
+        if (slot.holds == Slot::Holds::kShape) swap(slot.shape);
+        if (slot.scalar.isInt() || slot.scalar.isSymInt()) swap(slot.scalar);
+      }
+    };
+    for_each_collected([&](auto& value) { proxies.before(value); });
+    const torch::jit::Stack values = unpack();
+    std::vector<c10::TypePtr> types;
+    for (const c10::IValue& value : values) {
+      if (value.isTensor()) types.push_back(c10::TensorType::get());
+      else if (value.isList()) types.push_back(compiled::IValuePacker<Shape>::packed_type());
+      else if (value.isInt()) types.push_back(c10::SymIntType::get());
+      else types.push_back(value.type());
+    }
+    const auto& python = compiled::getPyCompilerInterface();
+    const std::string bound = python->bind_function(
+        proxies.get_py_compiler(), name(),
+        [&gradient = gradient_](const Gradients& g, const torch::jit::Stack& v) { return compute(gradient, v, g); },
+        types, /*is_custom_function=*/true, /*is_traceable=*/true);
+    const auto metadata = compiled::get_input_metadata(next_edges());
+    Gradients results = python->call_function(proxies.get_py_compiler(), "apply_functional", bound, grads, values,
+                                              compiled::IValuePacker<std::decay_t<decltype(metadata)>>::pack(metadata));
+    for_each_collected([&](auto& value) { proxies.after(value); });
+    return results;
+  }
+
+ private:
+  DerivedBackward(const DerivedGradient& gradient, torch::autograd::edge_list&& edges)
+      : Node(std::move(edges)), gradient_(gradient) {}
+
+  // torch 2.11 holds a node by shared_ptr, and 2.13 by intrusive_ptr.
+  template <typename N>
+  static std::shared_ptr<N> own(N* node, std::shared_ptr<N>*) {
+    return {node, [](N* n) { deleteNode(n); }};
+  }
+  template <typename N>
+  static c10::intrusive_ptr<N> own(N* node, c10::intrusive_ptr<N>*) {
+    return c10::intrusive_ptr<N>::unsafe_steal_from_new(node);
+  }
+
+  static torch::autograd::edge_list edges_of(c10::ArrayRef<c10::IValue> arguments) {
+    torch::autograd::edge_list edges;
+    edges.reserve(arguments.size());
+    for (const c10::IValue& argument : arguments)
+      if (argument.isTensor()) edges.push_back(torch::autograd::impl::gradient_edge(argument.toTensor()));
+    return edges;
+  }
+
+  Slot& save(const at::Tensor& tensor, bool is_result) {
+    Slot& slot = slots_.emplace_back();
+    slot.holds = Slot::Holds::kTensor;
+    slot.tensor = torch::autograd::SavedVariable(tensor, is_result);
+    return slot;
+  }
+
+  void save_shape(const at::Tensor& tensor) {
+    Slot& slot = slots_.emplace_back();
+    slot.holds = Slot::Holds::kShape;
+    slot.shape = tensor.sym_sizes().vec();
+  }
+
+  // A value for each slot: None for a stale tensor.
+  torch::jit::Stack unpack() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    torch::jit::Stack values;
+    values.reserve(slots_.size() + num_inputs());
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      const Slot& slot = slots_[i];
+      if (slot.holds == Slot::Holds::kShape) values.emplace_back(slot.shape);
+      else if (slot.holds == Slot::Holds::kScalar || slot.is_stale()) values.push_back(slot.scalar);
+      else values.emplace_back(slot.tensor.unpack(i < gradient_.num_arguments ? nullptr : getptr()));
+    }
+    return values;
+  }
+
+  Gradients apply(Gradients&& grads) override {
+    torch::jit::Stack values = unpack();
+    // The op then holds the last references, and frees each tensor after its last use, as a chain of nodes would.
+    if (runs_once_) release_variables();
+    return compute(gradient_, std::move(values), std::move(grads));
+  }
+
+  static Gradients compute(const DerivedGradient& gradient, torch::jit::Stack stack, Gradients grads) {
+    Gradients results(gradient.places.size());
+    const auto given = std::find_if(grads.begin(), grads.end(), [](const at::Tensor& g) { return g.defined(); });
+    if (given == grads.end()) return results;
+    const auto options = [&, device = given->device()](size_t i) {
+      return c10::TensorOptions(c10::ScalarType(gradient.dtypes[i].value)).device(device);
+    };
+    const size_t first_grad = gradient.num_arguments + gradient.saved.size();
+    for (size_t i = 0; i < gradient.num_arguments; ++i) {
+      if (!(gradient.unread >> i & 1)) continue;
+      const Shape shape = stack[i].toSymIntVector();
+      stack[i] = at::empty_strided_symint(shape, Shape(shape.size(), 0), options(i));
+    }
+    recompute_stale(gradient, stack);
+    stack.resize(first_grad + grads.size());
+    for (size_t i = first_grad; i < stack.size(); ++i) {
+      at::Tensor& grad = grads[i - first_grad];
+      if (grad.defined()) stack[i] = std::move(grad);
+      else if (gradient.fills_zeros) stack[i] = at::zeros_symint(stack[i].toSymIntVector(), options(i));
+    }
+    gradient.backward.callBoxed(stack);
+    for (size_t i = 0; i < results.size(); ++i)
+      if (gradient.places[i].value >= 0) results[i] = std::move(stack[gradient.places[i].value]).toTensor();
+    return results;
+  }
+
+  static void recompute_stale(const DerivedGradient& gradient, torch::jit::Stack& stack) {
+    torch::jit::Stack results;
+    for (size_t i = 0; i < gradient.saved.size(); ++i) {
+      c10::IValue& value = stack[gradient.num_arguments + i];
+      if (!value.isNone()) continue;
+      if (results.empty()) {
+        results.assign(stack.begin(), stack.begin() + gradient.num_arguments);
+        gradient.forward->callBoxed(results);
+      }
+      value = results[gradient.saved[i].value];
+    }
+  }
+
+  const DerivedGradient& gradient_;
+  std::vector<Slot> slots_;  // the arguments, the saved values, and with `fills_zeros` the results' shapes
+  bool runs_once_ = false;
+};
+
+}  // namespace tto
