@@ -41,7 +41,7 @@ def may_be_absent(forward: Signature) -> bool:
 
 
 def backward_signature(forward: Signature, wanted: tuple[str, ...], saves: Saves = ARGUMENTS) -> Signature:
-    """(the forward's arguments, the saved values, a gradient for each result) -> one for each wanted argument.
+    """(the forward's arguments, the saved values, each result's gradient) -> the wanted gradients.
 
     An unread argument is given as one element with strides of 0, and so still binds its dimensions.
     Of several results the loss may use only some. Zeros would not do for the others, whose derivatives

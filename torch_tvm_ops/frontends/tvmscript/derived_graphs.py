@@ -83,7 +83,8 @@ def _backward_graph(
     for label, name, gradient in zip(signature.outputs, wanted, gradients, strict=True):
         graph.outputs[label] = shaping.astype(gradient, lowered.inputs[name].dtype)
     for label in arguments:
-        assert isinstance(both := landmarks.tensors[label], Map)
+        both = landmarks.tensors[label]
+        assert isinstance(both, Map)
         both.value = both.value.args[0] if both.value.op == "detach" else both.value
     return graph
 
