@@ -116,8 +116,11 @@ def scaled_dot_product_attention(
         yield mask, of_mask
 
     call = Call("aten::scaled_dot_product_attention", operands, pullback=pullback, for_all_results=_FORWARD)
-    output = sizes.landmarks.mark("output", result(call, [batch, heads, queries, v.shape[3]]))
-    logsumexp = sizes.landmarks.mark("logsumexp", call.returns(dtypes.widened(q.dtype), q.shape[:3]))
+    both = (
+        result(call, [batch, heads, queries, v.shape[3]]),
+        call.returns(dtypes.widened(q.dtype), q.shape[:3]),
+    )
+    output, logsumexp = map(sizes.landmarks.mark, ("output", "logsumexp"), both)
     return output
 
 

@@ -221,19 +221,19 @@ def differentiate(seeds: Iterable[tuple[Tensor, Tensor]], wanted: Sequence[Tenso
 
         return compute(tensor.shape, element)
 
-    done: set[Call] = set()
-    for tensor in reversed(tensors):
-        if tensor not in active or tensor in wanted or not parts[tensor]:
+    # A call's results are taken together, at the first: by then the readers of them all have been seen.
+    steps: dict[Tensor | Call, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if tensor in active and tensor not in wanted:
+            steps[tensor.call if isinstance(tensor, Result) else tensor].append(tensor)
+
+    for tensor, *others in reversed(steps.values()):
+        if not (readers := [part for each in (tensor, *others) for part in parts[each]]):
             continue
-        readers = parts[tensor]
         try:
             if isinstance(tensor, Result):
-                if (call := tensor.call) in done:
-                    continue
-                if call.pullback is None:
+                if (call := tensor.call).pullback is None:
                     raise MissingRule("")
-                done.add(call)
-                readers = [part for result in call.results if result for part in parts[result]]
                 gradients = (total(r) if r and parts[r] else None for r in call.results)
                 found = [Part(*pair) for pair in call.pullback(*gradients)]
             elif isinstance(tensor, Truncated):

@@ -69,9 +69,11 @@ def _backward_graph(
     known, seeds = Sizes(graph, None), []
     known.operator = "the backward"
     more = [landmarks.tensors[v.label] for v in saves.values if v.position >= len(forward.returns)]
-    for name, result in zip(names[len(saves.values) :], [*lowered.outputs.values(), *more], strict=True):
+    gradient_names = names[len(saves.values) :]
+    unused = {*case.absent, *(() if uses_saved_results else gradient_names[len(forward.returns) :])}
+    for name, result in zip(gradient_names, [*lowered.outputs.values(), *more], strict=True):
         graph.inputs[name] = lay_out(Input(result.dtype, result.shape, name), case)
-        if is_float(result.dtype) and name not in case.absent and (uses_saved_results or result not in more):
+        if is_float(result.dtype) and name not in unused:
             seeds.append((result, graph.inputs[name]))
         for dim, size in zip(signature.inputs[name].shape, result.shape, strict=True):
             if is_measured(index.to_expr(size)):
@@ -129,7 +131,7 @@ def choose_saves(lower: Lower, wanted: Sequence[str], case: Case) -> Saves:
         )
         names = signature.operands[len(forward.parameters) :]
         labels = [value.label for name, value in zip(names, saves.values, strict=False) if name in read]
-        return labels, tuple(name for name in forward.inputs if name not in read)
+        return labels, tuple(name for name in forward.inputs if name not in {*read, *case.absent})
 
     labels, unread = reading(saving(list(offered), False), uses_saved_results=False)
     # Each takes two of the backward's operands: itself, and its gradient.
