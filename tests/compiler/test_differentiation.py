@@ -5,7 +5,7 @@ import pytest
 from support.small_graphs import D, N, called, each, given, graph_of
 
 from torch_tvm_ops.compiler.ir import printer, scalar, shaping
-from torch_tvm_ops.compiler.ir.tensor import Input, compute, scan
+from torch_tvm_ops.compiler.ir.tensor import Call, Input, compute, scan
 from torch_tvm_ops.compiler.ir.verifier import verify
 from torch_tvm_ops.compiler.passes.gradient import MissingRule, differentiate
 from torch_tvm_ops.compiler.passes.inlining import inline
@@ -56,3 +56,10 @@ def test_a_call_with_no_rule_is_named():
     result.origin = "sort"
     with pytest.raises(MissingRule, match="no rule for sort"):
         gradient(result, x)
+
+
+def test_a_call_waits_for_the_readers_of_all_its_results():
+    call = Call("aten::twice", [x := given("x", N)], pullback=lambda a, b: [(x, each("add", a, b))])
+    first = each("sin", call.returns("float32", [N]))
+    text = "\n".join(gradient(each("add", first, call.returns("float32", [N])), x))
+    assert "add(mul(read(g, i0), cos(" in text

@@ -133,9 +133,8 @@ class Gradient:
         forward, recipe = member or self._op.member(())
         if (key := (recipe, wanted, saves)) not in self._derived:
             backward = None if forward.mutates else recipe.backward(forward, wanted, saves)
-            self._derived[key] = backward and self._serving(
-                "backward", backward_signature(forward, wanted, saves), backward
-            )
+            signature = backward_signature(forward, wanted, saves)
+            self._derived[key] = None if backward is None else self._serving("backward", signature, backward)
         return self._derived[key]
 
     def install_registered(self, native: runtime.NativeOp) -> None:

@@ -16,7 +16,7 @@ parse_schema = torch._C.parse_schema
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
-_WRAPPER_KEYS = [
+_WRAPPER_KEYS: list[Any] = [
     torch._C._parse_dispatch_key(name)
     for name in ("Python", "Functionalize", "FuncTorchGradWrapper", "FuncTorchBatched", "Batched")
 ]

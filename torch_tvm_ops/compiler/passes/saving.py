@@ -6,7 +6,7 @@ Elementwise work and a row's reductions are computed again, inside kernels that 
     y = rms_norm(x) * w     nothing is saved but x and w
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from torch_tvm_ops.compiler.ir.tensor import Graph, Map, Result, Scan, Scatter, Tensor, positions, reachable
 
@@ -22,7 +22,7 @@ def costly(graph: Graph, landmarks: Mapping[str, Tensor]) -> dict[str, Tensor]:
         product = Contraction.of(definitions.get(tensor))
         return isinstance(tensor, Result | Scan | Scatter) or bool(product and product.rows)
 
-    def new_sources(tensor: Tensor) -> Iterable[Tensor]:
+    def new_sources(tensor: Tensor) -> list[Tensor]:
         return [] if tensor in seen else tensor.sources()
 
     seen: set[Tensor] = set()
