@@ -29,10 +29,10 @@ class AutogradKernel final : public c10::OperatorKernel {
     }
     if (!wanted) return below_autograd(handle, keys, stack);
 
-    const RegisteredGradient* registered = op.registered_gradient;
+    const c10::OperatorHandle* recorder = op.recorder;
     const bool is_plain = std::none_of(arguments.begin(), arguments.end(), is_wrapped);
-    const DerivedGradient* derived = is_plain && !registered ? find(op, arguments.data(), wanted) : nullptr;
-    if (!is_plain || !(registered || derived)) return in_python(handle, stack);
+    const DerivedGradient* derived = is_plain && !recorder ? find(op, arguments.data(), wanted) : nullptr;
+    if (!is_plain || !(recorder || derived)) return in_python(handle, stack);
 
     const c10::SmallVector<c10::IValue, 8> given(arguments.begin(), arguments.end());
     const size_t base = stack->size() - given.size();
@@ -43,7 +43,7 @@ class AutogradKernel final : public c10::OperatorKernel {
       return (*this)(handle, keys, stack);
     }
     const c10::ArrayRef<c10::IValue> results = torch::jit::last(*stack, stack->size() - base);
-    if (registered) return record_in_python(*registered, given, results);
+    if (recorder) return record_in_python(*recorder, given, results);
     DerivedBackward::record(*derived, given, results);
     stack->resize(base + derived->num_outputs);
   }
@@ -68,24 +68,25 @@ class AutogradKernel final : public c10::OperatorKernel {
 
   static const DerivedGradient* find(const Op& op, const c10::IValue* arguments, uint64_t wanted) {
     for (Signature* signature = op.signatures; signature; signature = signature->next) {
-      if (!signature->gradients.load() || (signature->next.load() && !signature->may_fit(arguments))) continue;
-      Frame frame(*signature);
-      if (!frame.bind(arguments)) continue;
-      for (const DerivedGradient* gradient = signature->gradients; gradient; gradient = gradient->next)
-        if (gradient->wanted == wanted && frame.has_key(gradient->key)) return gradient;
+      if (!signature->gradients.load() || !signature->may_fit(arguments)) continue;
+      for (const DerivedGradient* gradient = signature->gradients; gradient; gradient = gradient->next) {
+        if (gradient->wanted != wanted || !gradient->has_dtypes_of(arguments)) continue;
+        // The op checks the sizes anyway. Another in its place would too, but under its own name.
+        if (!gradient->forward && signature->specialized.empty()) return gradient;
+        if (Frame frame(*signature); frame.bind(arguments) && frame.has_key(gradient->key)) return gradient;
+      }
     }
     return nullptr;
   }
 
   // The user's `setup_context` runs there, and the results get a Python node.
-  static void record_in_python(const RegisteredGradient& gradient, c10::ArrayRef<c10::IValue> arguments,
+  static void record_in_python(const c10::OperatorHandle& recorder, c10::ArrayRef<c10::IValue> arguments,
                                c10::ArrayRef<c10::IValue> results) {
     torch::jit::Stack stack;
-    stack.reserve(1 + arguments.size() + results.size());
-    stack.emplace_back(gradient.number);
+    stack.reserve(arguments.size() + results.size());
     stack.insert(stack.end(), arguments.begin(), arguments.end());
     stack.insert(stack.end(), results.begin(), results.end());
-    gradient.recorder.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    recorder.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
   }
 
   const CurrentOp& op_;

@@ -73,6 +73,14 @@ struct DerivedGradient {
     if (!saved.empty()) forward = find_operator(t.next<std::string>());
   }
 
+  bool has_dtypes_of(const c10::IValue* arguments) const {
+    for (size_t i = 0; i < num_arguments; ++i) {
+      const bool is_given = arguments[i].isTensor() && arguments[i].toTensor().defined();
+      if (dtypes[i].value != (is_given ? int(arguments[i].toTensor().scalar_type()) : -1)) return false;
+    }
+    return true;
+  }
+
   std::string name;         // of its autograd node
   uint64_t wanted;          // a bit for each of those arguments
   std::vector<Number> key;  // as Frame::key
@@ -82,16 +90,10 @@ struct DerivedGradient {
   uint64_t unread;             // a bit for each tensor argument of which the backward needs only the shape
   std::vector<Number> saved;   // the positions, among the results of `forward`, of those that the backward takes
   bool fills_zeros;            // The backward needs a gradient for every result, used or not.
-  std::vector<Number> dtypes;  // of the backward's arguments
+  std::vector<Number> dtypes;  // of the backward's arguments; -1 for a scalar, and for one that the call left out
   std::vector<Number> places;  // for each tensor argument, which of the backward's results is its gradient, or -1
   std::optional<c10::OperatorHandle> forward;  // It runs in the op's place, and may give more results.
   const DerivedGradient* next = nullptr;
-};
-
-// A backward from `register_autograd`. The recorder is a Python kernel that knows it by its number.
-struct RegisteredGradient {
-  c10::OperatorHandle recorder;
-  int64_t number;
 };
 
 struct Signature {
@@ -152,7 +154,7 @@ struct Op {
 
   int num_arguments;                            // all that is needed of its schema
   std::atomic<Signature*> signatures{nullptr};  // those that have been called; most ops have one
-  std::atomic<const RegisteredGradient*> registered_gradient{nullptr};  // It goes before any derived one.
+  std::atomic<const c10::OperatorHandle*> recorder{nullptr};  // for a backward from `register_autograd`
 };
 
 // The definition that a name's kernels run. Each call reads it once.

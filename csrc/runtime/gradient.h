@@ -206,7 +206,7 @@ class DerivedBackward final : public torch::autograd::Node {
   }
 
   const DerivedGradient& gradient_;
-  std::vector<Slot> slots_;  // the arguments, the saved values, and with `fills_zeros` the results' shapes
+  c10::SmallVector<Slot, 2> slots_;  // the arguments, the saved values, and with `fills_zeros` the results' shapes
   bool runs_once_ = false;
 };
 

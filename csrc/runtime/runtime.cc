@@ -101,11 +101,10 @@ void* tto_derive_gradient(tto::Signature* signature, const char* description) {
   });
 }
 
-void* tto_register_gradient(tto::Op* op, const char* recorder, int number) {
+void* tto_register_gradient(tto::Op* op, const char* recorder) {
   return reported([&] {
-    auto* gradient = new tto::RegisteredGradient{tto::find_operator(recorder), number};
-    op->registered_gradient = gradient;
-    return gradient;
+    op->recorder = new c10::OperatorHandle(tto::find_operator(recorder));
+    return op;
   });
 }
 

@@ -124,8 +124,11 @@ def encode_gradient(
     fills_zeros: bool,
 ) -> bytes:  # fmt: skip
     """`places` has, for each argument, which of the results of the op `backward` is its gradient."""
-    signature = binding.signature
-    types = [p.type for p in backward_signature(signature, (), saves).parameters]
+    signature, case = binding.signature, Case(binding, CPU)
+    dtypes = [
+        -1 if isinstance(p.type, str) or p.name in case.absent else DTYPES[binding.dtype(p.type)].code
+        for p in backward_signature(signature, (), saves).parameters
+    ]
     given = [
         place
         for place, arg in zip(places, binding.arguments.values(), strict=True)
@@ -134,14 +137,14 @@ def encode_gradient(
     return _join(
         node_name,
         _bits(place is not None for place in places),
-        _key(signature, identity(Case(binding, CPU)), binding.device),
+        _key(signature, identity(case), binding.device),
         backward,
         len(signature.parameters),
         len(signature.returns),
         _bits(name in saves.unread for name in binding.arguments),
         _list(value.position for value in saves.values),
         fills_zeros,
-        _list(-1 if isinstance(t, str) else DTYPES[binding.dtype(t)].code for t in types),
+        _list(dtypes),
         _list(-1 if place is None else place for place in given),
         forward,
     ).encode()

@@ -144,8 +144,8 @@ class NativeOp:
     def derive_gradient(self, signature: Signature, description: bytes) -> None:
         _call("tto_derive_gradient", self._described(signature), description)
 
-    def register_gradient(self, recorder: str, number: int) -> None:
-        _call("tto_register_gradient", self._op, recorder.encode(), number)
+    def register_gradient(self, recorder: str) -> None:
+        _call("tto_register_gradient", self._op, recorder.encode())
 
     def _described(self, signature: Signature) -> ctypes.c_void_p:
         if signature not in self._signatures:

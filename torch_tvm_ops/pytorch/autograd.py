@@ -4,6 +4,7 @@ The C++ kernel records calls on plain tensors. This tells it how, at the first o
 the rest with an autograd.Function: those of torch.func, of tensor subclasses and of torch.compile's tracing.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -18,7 +19,7 @@ from torch_tvm_ops.spec.binding import Binding, complete
 from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves, backward_signature, may_be_absent, saving_signature
 from torch_tvm_ops.spec.signature import Signature
 
-from . import derivation, internals, recorders, schema
+from . import derivation, internals, schema
 from .declaration import Declaration
 from .derivation import Derivation
 
@@ -84,6 +85,7 @@ class _Call(threading.local):
 
 
 _call = _Call()
+_recorders = itertools.count()
 
 
 class Gradient:
@@ -138,9 +140,22 @@ class Gradient:
         return self._derived[key]
 
     def install_registered(self, native: runtime.NativeOp) -> None:
-        """It then serves every call, in place of any derived gradient."""
-        values = len(self._op.schema.parameters) + len(self._op.schema.returns)
-        native.register_gradient(recorders.recorder(values), recorders.number(self._recorder()))
+        """The C++ kernel then runs every call by itself, and passes the arguments and the results to an op
+        that only records them. That op is kept for good, as a call may be on its way."""
+        apply, count, outputs = (
+            self._function.apply,
+            len(self._op.schema.parameters),
+            len(self._op.schema.returns),
+        )
+
+        def record(*values: Any) -> None:
+            _call.result = (values[count] if outputs == 1 else values[count:], None)
+            apply(*values[:count])
+
+        name = f"record{next(_recorders)}"
+        _library.define(f"{name}({', '.join(f'Any value{i}' for i in range(count + outputs))}) -> ()")
+        _library.impl(name, record, "CPU")
+        native.register_gradient(f"torch_tvm_ops::{name}")
 
     def _serving(self, role: str, signature: Signature, recipe: Recipe) -> Handle:
         handle = self._define(self._op.name, f"{role}{self._op.edition or ''}", signature, recipe)
@@ -167,7 +182,7 @@ class Gradient:
             places=tuple(None if name is None else wanted.index(name) for name in needed),
             unread=tuple(name in saves.unread for name in binding.arguments),
             # A bundle's backward was built with every output's gradient.
-            fills_zeros=recipe.is_prebuilt or not may_be_absent(saving),
+            fills_zeros=len(saving.returns) > 1 and (recipe.is_prebuilt or not may_be_absent(saving)),
         )
 
     def _install(self, binding: Binding, found: Derivation | None) -> None:
@@ -215,19 +230,6 @@ class Gradient:
         saved = [value.position for value in found.saves.values]
         outputs = schema.unpack(result)[: len(self._op.schema.returns)]
         return schema.pack([y.clone() if position in saved else y for position, y in enumerate(outputs)])
-
-    def _recorder(self) -> Callable[[tuple[Any, ...]], None]:
-        apply, count, is_single = (
-            self._function.apply,
-            len(self._op.schema.parameters),
-            len(self._op.schema.returns) == 1,
-        )
-
-        def record(values: tuple[Any, ...]) -> None:
-            _call.result = (values[count] if is_single else values[count:], None)
-            apply(*values[:count])
-
-        return record
 
     @cached_property
     def _function(self) -> Any:
