@@ -22,13 +22,15 @@ CudaSource = str | PathLike[str] | Callable[[], str | PathLike[str]]
 Frontend = Callable[[Any], tuple[Signature | Schema, Recipe]]
 
 
-def _define(name: str, source: Any, batch_dim: str | None, frontend: Frontend) -> Op | Callable[[Any], Op]:
+def _define(
+    name: str, source: Any, batch_dim: str | None, frontend: Frontend, fuse: bool = True
+) -> Op | Callable[[Any], Op]:
     name = qualified(name)
     owner = str(sys._getframe(2).f_globals.get("__name__"))
 
     def define(source: Any) -> Op:
         try:
-            return Op(name, *frontend(source), owner=owner, batch_dim=batch_dim)
+            return Op(name, *frontend(source), owner=owner, batch_dim=batch_dim, fuse=fuse)
         except DefinitionError as error:
             message = str(error)
             raise DefinitionError(message if name in message else f"{name}: {message}") from error.__cause__
@@ -59,6 +61,7 @@ def tvm_op(
     entry: str | None = None,
     externs: Mapping[str, Op] | None = None,
     tune: bool = False,
+    fuse: bool = True,
 ) -> Op | Callable[[Any], Op]:
     """An Op from TVMScript: TIR or Relax, as an object, text, a file or a factory.
 
@@ -74,7 +77,7 @@ def tvm_op(
         recipe = script_recipe(source, signature, options, entry, externs or {}, bool(fast_math))
         return recipe.signature, tuned(recipe) if tune else recipe
 
-    return _define(name, source, batch_dim, frontend)
+    return _define(name, source, batch_dim, frontend, bool(fuse))
 
 
 @overload

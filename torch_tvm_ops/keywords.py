@@ -22,6 +22,7 @@ class TvmKeywords(Keywords, total=False):
     entry: str | None
     externs: Mapping[str, Op] | None
     tune: bool
+    fuse: bool
 
 
 class LaunchKeywords(Keywords, total=False):

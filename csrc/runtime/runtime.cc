@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "autograd.h"
+#include "direct.h"
 #include "kernels.h"
 
 namespace {
@@ -106,6 +107,16 @@ void* tto_register_gradient(tto::Op* op, const char* recorder) {
     op->recorder = new c10::OperatorHandle(tto::find_operator(recorder));
     return op;
   });
+}
+
+// Gives the function in direct.h.
+void* tto_meet_python(const tto::Python* python) {
+  tto::python = *python;
+  return reinterpret_cast<void*>(tto::call_directly);
+}
+
+void* tto_find(const char* name) {
+  return reported([&] { return new c10::OperatorHandle(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")); });
 }
 
 }  // extern "C"

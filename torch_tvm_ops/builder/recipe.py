@@ -42,6 +42,10 @@ class Recipe:
         """A digest of all that `generate` would read besides the case."""
         return self.fingerprint
 
+    def untuned(self) -> "Recipe":
+        """The recipe that says what this one computes."""
+        return self
+
     def batch_dim(self, case: Case) -> str | None:
         """A dimension along which slices are provably independent."""
         return None

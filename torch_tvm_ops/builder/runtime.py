@@ -100,6 +100,16 @@ def _call(name: str, *args: object) -> ctypes.c_void_p:
     return ctypes.c_void_p(result)
 
 
+def find(name: str) -> int | None:
+    """The address of a handle to an op in the dispatcher."""
+    return _call("tto_find", name.encode()).value
+
+
+def meet_python(functions: object) -> ctypes.c_void_p:
+    """See csrc/runtime/direct.h."""
+    return _call("tto_meet_python", functions)
+
+
 @functools.cache
 def _preload(name: str) -> None:
     """Loads what a library needs and cannot name by path, since it may run on another machine."""

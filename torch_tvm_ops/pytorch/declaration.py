@@ -39,6 +39,7 @@ class Declaration:
         # perhaps not their code. It starts at 0 in each process, so torch's disk caches still serve.
         self.edition = next(_editions[self.name, recipe.fingerprint]) if recipe.is_open_ended else 0
         self.gradient_of: str | None = None  # the op whose derived backward this is
+        self.fuse = True  # whether Inductor may compute it in its own kernels
         self.is_current = True  # until the name is defined again
         self.packet: Any  # its handle in torch.ops, given when it is registered
         # Also given then. It applies a change to the C++ kernels, unless this has been replaced meanwhile.

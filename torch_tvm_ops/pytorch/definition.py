@@ -89,13 +89,14 @@ class Definition(Declaration):
         self._was_traced = True
         if self.gradient_of is None:  # A derived op has its content in its name.
             if self._compile_key is None:
-                rules = (self.gradient.rules, self.vmap_rule, self.autocast_dtypes, self.declared_batch_dim)
+                options = (self.autocast_dtypes, self.declared_batch_dim, self.fuse)
+                rules = (self.gradient.rules, self.vmap_rule, *options)
                 with internals.outside_tracing(), following_imports():  # A rule may capture real tensors.
                     self._compile_key = digest(self.fingerprint, self.edition, rules, locate.tool_versions())
             internals.mark_for_compile_caches(self.name, self._compile_key)
         sharding.register(self)
-        inductor.register(self)
-        return schema.fake_outputs(self.bind(args))
+        inductor.register(self, binding := self.bind(args))
+        return schema.fake_outputs(binding)
 
     def vmap(self, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:
         full = complete(self.name, self.signature, args)

@@ -1,4 +1,4 @@
-"""Every private torch call that the package makes, but for those in inductor.py, so that a new
+"""Every private torch call that the package makes, but for those in inductor/, so that a new
 release has little to check."""
 
 import contextlib
@@ -112,6 +112,13 @@ def renew_overload(packet: Any, earlier: Sequence[Any]) -> Any:
     return packet.default
 
 
+def copy_of(overload: Any) -> Any:
+    """Another handle for an op, which can be given a function of its own."""
+    handle = object.__new__(type(overload))
+    vars(handle).update(vars(overload))
+    return handle
+
+
 def function_of(handle: Any) -> Any:
     """What a packet or an overload calls."""
     return handle._op
@@ -135,6 +142,13 @@ def mark_for_compile_caches(name: str, fingerprint: str) -> None:
         if config.unsafe_marked_cacheable_functions.get(key) != fingerprint:
             marked = {**config.unsafe_marked_cacheable_functions, key: fingerprint}
             config.unsafe_marked_cacheable_functions = dict(sorted(marked.items()))
+
+
+def is_dynamo_tracing() -> bool:
+    """Whether Dynamo is running an op on fake tensors, which it does even if its graph is in the caches."""
+    from torch._dynamo.utils import get_current_node
+
+    return get_current_node() is not None
 
 
 def forget_traces() -> None:

@@ -70,9 +70,11 @@ class Op:
         recipe: Recipe,
         owner: str,
         batch_dim: str | None = None,
+        fuse: bool = True,
     ) -> None:
         self.name = qualified(name)
         definition = Definition(self.name, signature, recipe, owner, batch_dim, _derive)
+        definition.fuse = fuse
         self._packet: Any = registration.register(definition).packet
         registry[self.name] = self
 
@@ -165,6 +167,8 @@ class Op:
 def _derive(served: str, suffix: str, signature: Signature, recipe: Recipe) -> Op:
     """An op that serves another. Its name changes with its content, so it is never stale."""
     stem = served.replace("::", "_")[:64]
+    fuse = registration.of(served).current.fuse
     name = f"torch_tvm_ops::{stem}_{suffix}_{digest(repr(signature), recipe.fingerprint)[:12]}"
+    name += "" if fuse else "_unfused"
     with locks.registration:
-        return registry.get(name) or Op(name, signature, recipe, owner=name)
+        return registry.get(name) or Op(name, signature, recipe, owner=name, fuse=fuse)

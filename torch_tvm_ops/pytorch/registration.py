@@ -16,7 +16,7 @@ from torch_tvm_ops.builder.variant import Variant
 from torch_tvm_ops.errors import DefinitionError
 from torch_tvm_ops.spec.signature import Signature
 
-from . import internals, pausing, schema
+from . import direct, internals, pausing, schema
 from .definition import Definition
 
 BUILT_IN = "torch_tvm_ops"  # the owner of an op that gives way to a user's
@@ -73,7 +73,9 @@ class Registration:
         self._declare()
         self.packet = internals.packet(self._name)
         self._adopt(definition)
-        self._overloads = [self.packet.default]  # one for each schema that the name has had
+        direct.attach(self.packet)
+        # Besides the direct one, there is one for each schema that the name has had.
+        self._overloads = [direct.handle(self.packet), self.packet.default]
         library = self._kernels = self._library()
         library.impl(self._short_name, self._kernel("prepare_and_call"), "CompositeExplicitAutograd")
         library.impl(self._short_name, self._kernel("call_with_gradient"), "Autograd")
@@ -134,6 +136,7 @@ class Registration:
     def _activate(self) -> runtime.NativeOp:
         if self._native is None:
             self._native = runtime.NativeOp(self._name, self.current.schema)
+            direct.speed_up(self.packet, self._name)
         return self._native
 
     def _switch(self, definition: Definition) -> Definition:
@@ -157,6 +160,8 @@ class Registration:
         internals.remove(self._schema)
         self._declare()
         self._overloads.append(internals.renew_overload(self.packet, self._overloads))
+        if self._native is not None:
+            direct.speed_up(self.packet, self._name)
 
     def _ways_in(self) -> list[Any]:
         """The handles whose calls can reach this op: its own, and those of the ops that call it."""

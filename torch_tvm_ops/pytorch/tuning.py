@@ -62,6 +62,9 @@ class _Tuned(_WithSettings):
     def __init__(self, plain: Recipe) -> None:
         super().__init__(plain, None)
 
+    def untuned(self) -> Recipe:
+        return self._plain
+
     def batch_dim(self, case: Case) -> str | None:
         return self._plain.batch_dim(case)
 

@@ -101,6 +101,15 @@ def inline(graph: Graph, case: Case | None = None, copied: Set[Tensor] = frozens
     return stored
 
 
+def with_loads(stored: Stored) -> dict[Tensor, Computed]:
+    """The same definitions, in order, but loading by indices, for a compiler that lays out memory itself."""
+    folder, definitions = _Folder(is_flat=False), {}
+    for tensor in reachable(stored.operands, _needed_sources):
+        if isinstance(tensor, Computed):
+            (definitions if tensor in stored.definitions else folder.folded)[tensor] = folder.define(tensor)
+    return {tensor: definitions[tensor] for tensor in stored.order if tensor in definitions}
+
+
 def _layout_of(result: Result, stored: Stored) -> list[int] | None:
     """A convolution answers a channels-last operand in kind. A wrong guess costs only a copy."""
     rank = len(result.shape)
@@ -132,7 +141,8 @@ def _needed_sources(tensor: Tensor) -> list[Tensor]:
 class _Folder:
     """Rewrites definitions so that they read stored tensors only."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_flat: bool = True) -> None:
+        self._is_flat = is_flat
         self.folded: dict[Tensor, Computed] = {}
         self.copies: dict[Tensor, Tensor] = {}
         self._axes: dict[tuple[Node, ...], tuple[Node, ...]] = {}  # by shape
@@ -165,7 +175,7 @@ class _Folder:
         if source := self.folded.get(node.attr):
             return scalar.masked(source.value if at == positions(source.axes) else _at(source, at), mask)
         memory = self.copies.get(node.attr, node.attr)
-        return read(memory, memory.offset(at), mask)
+        return read(memory, memory.offset(at), mask) if self._is_flat else None
 
 
 def _at(tensor: Computed, indices: Sequence[Node]) -> Node:

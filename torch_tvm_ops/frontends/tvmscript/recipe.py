@@ -167,9 +167,11 @@ class FunctionRecipe(GraphRecipe):
         return super().backward(forward, wanted, saves) if self._source.may_be_relax else None
 
     def graph(self, case: Case, landmarks: "Landmarks | None" = None) -> "Graph":
-        from . import relax_op
+        from . import relax_op, tir_op
 
         parsed = self._for(case)
+        if not parsed.is_relax and landmarks is None:  # Only a gradient has those.
+            return tir_op.scheduled_graph(parsed, case, self._externs)
         if not parsed.is_relax:
             raise NoGradient("a TIR kernel's gradient is not derived")
         return relax_op.to_graph(parsed, self.signature, case, self._externs, self.fast_math, landmarks)

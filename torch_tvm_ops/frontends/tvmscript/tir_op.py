@@ -244,11 +244,25 @@ def _truncates_a_total(store: Access) -> bool:
     return is_float(value.args[0].dtype) and any(load.attr is store.array for load in find("load", value))
 
 
+def _keeps_order(graph: Graph, case: Case) -> bool:
+    return not case.target.is_cuda and any(isinstance(t, Reduce | Scan | Scatter) for t in graph.tensors())
+
+
+def scheduled_graph(parsed: Parsed, case: Case, externs: Externs) -> Graph:
+    """Raises CompileError for a function that is to run as written."""
+    try:
+        graph = to_graph(parsed, case.signature, case, externs)
+    except Irregular as what:
+        raise CompileError(f"it runs as written, as it has {what}") from None
+    if _keeps_order(graph, case):
+        raise CompileError("on the CPU, its reductions keep their order")
+    return graph
+
+
 def _program(parsed: Parsed, case: Case, externs: Externs, fast_math: bool) -> Program:
     try:
         graph = to_graph(parsed, case.signature, case, externs)
-        reorders = any(isinstance(tensor, Reduce | Scan | Scatter) for tensor in graph.tensors())
-        if case.target.is_cuda or not reorders:
+        if not _keeps_order(graph, case):
             return assemble(graph, case, fast_math)
         why = "on the CPU, reductions and scatters keep their order"
     except Irregular as what:

@@ -1,0 +1,163 @@
+"""Opens the calls whose graphs are plain (compiler/passes/plainness.py), so that Inductor fuses across them.
+
+It is one of Inductor's patterns, and not the op's lowering: before that runs, Inductor has already stored
+each argument in the layout that a call needs. Any recipe with a graph is served, whatever its front end.
+"""
+
+import logging
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_tvm_ops.builder import locate, locks
+from torch_tvm_ops.builder.recipe import NoGradient
+from torch_tvm_ops.builder.variant import identity
+from torch_tvm_ops.errors import CallError, CompileError, DefinitionError
+from torch_tvm_ops.frontends.tvmscript.derived import GraphRecipe
+from torch_tvm_ops.pytorch import internals, schema
+from torch_tvm_ops.pytorch.declaration import Declaration
+from torch_tvm_ops.spec import expr
+from torch_tvm_ops.spec.binding import Binding, complete
+from torch_tvm_ops.spec.case import Case
+from torch_tvm_ops.spec.expr import Expr
+from torch_tvm_ops.spec.fingerprint import digest, following_imports
+from torch_tvm_ops.spec.target import CPU, Target
+
+if TYPE_CHECKING:
+    from torch_tvm_ops.compiler.ir.tensor import Computed, Graph, Tensor
+
+# The releases whose internals this was checked against. Under any other, every op stays a call.
+RELEASES = ((2, 11), (2, 13))
+
+_log = logging.getLogger("torch_tvm_ops")
+# Errors that the call itself reports, if they matter.
+_NO_GRAPH = (CallError, CompileError, DefinitionError, NoGradient)
+
+_ops: dict[str, Declaration] = {}  # each name's latest definition
+_plans: "weakref.WeakKeyDictionary[Declaration, dict[str, _Plan | str]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Plan:
+    graph: "Graph"
+    definitions: "dict[Tensor, Computed]"
+    outputs: "dict[str, Tensor]"
+    conditions: list[Expr]  # A call would check these as it runs.
+
+
+def unexpected(op: Declaration, error: Exception) -> str:
+    return (
+        f"{op.name} stays a call under torch.compile, as the Inductor of torch {torch.__version__} "
+        f"did not take its loops ({type(error).__name__}: {error})"
+    )
+
+
+def note(op: Declaration, binding: Binding) -> None:
+    """A compiled graph may now hold the op's code, so the caches' keys must cover all of that. The op's own
+    key lacks what a factory returns, and a derived op has none, as compiled autograd may trace it alone."""
+    _ops[op.name] = op
+    is_covered = not internals.is_dynamo_tracing() if op.gradient_of else not op.recipe.is_open_ended
+    if is_covered or not (recipe := _recipe(op, binding)) or not (case := _case(binding, CPU)):
+        return
+    try:
+        with internals.outside_tracing(), locks.compiler, following_imports():
+            content = digest(recipe.content(case), locate.tool_versions())
+    except _NO_GRAPH:
+        return
+    internals.mark_for_compile_caches(f"{op.name}.{_kind(case)}", content)
+
+
+def register(op: Declaration) -> None:
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    if not RELEASES[0] <= release <= RELEASES[-1]:
+        return
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_lowering_pattern
+    from torch._inductor.virtualized import V
+
+    name = op.name
+
+    def is_plain(match: Any) -> bool:
+        return _attempt(_ops[name], match.output_node(), None) is not None
+
+    @register_lowering_pattern(CallFunctionVarArgs(op.overload), is_plain, pass_dict=pass_patterns[-1])
+    def opened(_: Any, *args: Any, **kwargs: Any) -> Any:
+        op = _ops[name]
+        results = _attempt(op, V.graph.current_node, complete(name, op.schema, args, kwargs))
+        return V.graph.call_function(op.overload, args, kwargs) if results is None else schema.pack(results)
+
+
+def _attempt(op: Declaration, node: torch.fx.Node, arguments: Sequence[Any] | None) -> list[Any] | None:
+    """The results of a call, given Inductor's `arguments`, or None if it is to stay one. With no arguments
+    it only decides."""
+    try:
+        from .loops import Loops
+        from .sizes import Declined, is_proved
+
+        try:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+            binding = op.bind(complete(op.name, op.schema, args, kwargs))
+            if isinstance(plan := _plan(op, binding), str):
+                raise Declined(plan)
+            for condition in plan.conditions:
+                if not is_proved(condition, binding):
+                    raise Declined(f"the condition `{expr.text(condition)}`, which a call must check")
+            if arguments is None:
+                return []
+            loops = Loops(plan.graph, binding, dict(zip(op.schema.names, arguments, strict=True)))
+            return loops.lower(plan.definitions, plan.outputs)
+        except Declined as why:
+            _log.info("%s stays a call under torch.compile: it has %s", op.name, why)
+    except Exception as error:
+        warnings.warn(unexpected(op, error), stacklevel=2)
+    return None
+
+
+def _recipe(op: Declaration, binding: Binding) -> GraphRecipe | None:
+    recipe = op.member(list(binding.arguments.values())).recipe.untuned()
+    return recipe if op.fuse and isinstance(recipe, GraphRecipe) else None
+
+
+def _case(binding: Binding, target: Target) -> Case | None:
+    """It has the example call's sizes, as a front end's questions about symbolic ones would become guards."""
+    values = {name: v.node.hint if isinstance(v, torch.SymInt) else v for name, v in binding.values.items()}
+    if not all(type(value) is int for value in values.values()):
+        return None
+    scalars = {name: values[name] for name, v in binding.arguments.items() if isinstance(v, torch.SymInt)}
+    return Case(replace(binding, values=values, arguments=binding.arguments | scalars), target, general=True)
+
+
+def _kind(case: Case) -> str:
+    return digest(repr(case.signature), identity(case))
+
+
+def _plan(op: Declaration, binding: Binding) -> _Plan | str:
+    """Or what the op has that keeps it a call."""
+    from torch_tvm_ops.compiler.passes.plainness import NotPlain, plain_form
+
+    if (recipe := _recipe(op, binding)) is None:
+        return "only compiled or hand-written code" if op.fuse else "fuse=False"
+    if binding.device.type not in ("cpu", "cuda"):
+        return f"arguments on {binding.device}"
+    if (case := _case(binding, Target.of(binding.device))) is None:
+        return "a size that depends on data"
+    known = _plans.setdefault(op, {})
+    if (kind := _kind(case)) in known:
+        return known[kind]
+    try:
+        with internals.outside_tracing(), locks.compiler:
+            graph = recipe.graph(case)
+            fixed = [expr.apply("==", name, case.binding.values[name]) for name in case.signature.specialize]
+            conditions = [*fixed, *case.pins, *(condition for condition, _ in graph.conditions)]
+            plan: _Plan | str = _Plan(graph, *plain_form(graph), conditions)
+    except NotPlain as what:
+        plan = str(what)
+    except _NO_GRAPH as error:
+        return f"no graph ({error})"
+    if not case.pins:  # Else it may not serve the next call of this kind.
+        known[kind] = plan
+    return plan
