@@ -86,9 +86,11 @@ def register(op: Declaration) -> None:
 
     @register_lowering_pattern(CallFunctionVarArgs(op.overload), is_plain, pass_dict=pass_patterns[-1])
     def opened(_: Any, *args: Any, **kwargs: Any) -> Any:
-        op = _ops[name]
-        results = _attempt(op, V.graph.current_node, complete(name, op.schema, args, kwargs))
-        return V.graph.call_function(op.overload, args, kwargs) if results is None else schema.pack(results)
+        op, node = _ops[name], V.graph.current_node
+        if (results := _attempt(op, node, complete(name, op.schema, args, kwargs))) is not None:
+            return schema.pack(results)
+        node.target = op.overload
+        return V.graph.call_function(op.overload, args, kwargs)
 
 
 def _attempt(op: Declaration, node: torch.fx.Node, arguments: Sequence[Any] | None) -> list[Any] | None:
