@@ -70,18 +70,18 @@ def main() -> bool:
             )
         for step in (*steps.values(), *steps.values()):  # Builds and compiles.
             step()
-        times = wall_times(steps, calls, rounds=11)
+        times = wall_times(steps, calls, rounds=41 if options.compile else 11)  # Compiled, they are close.
         print(
             f"{part}:",
             ", ".join(
                 f"{name} {time / 1e3:.2f} ms ({times['stock'] / time:.2f}x)" for name, time in times.items()
             ),
         )
-        results += (
-            []
-            if options.compile
-            else [report(f"{part} speed-up", times["stock"] / times["ours"], at_least=target)]
-        )
+        ratio = times["ours"] / times["stock"]
+        if options.compile:
+            results.append(report(f"{part}, ours / stock", ratio, at_most=1.0))
+        else:
+            results.append(report(f"{part} speed-up", 1 / ratio, at_least=target))
     return all(results)
 
 

@@ -32,7 +32,7 @@ def _pulled_back(function, count):
     return gradients
 
 
-def check_table(name, rows, device, with_gradients):
+def check_table(name, rows, device):
     """Compiles (case, dtype) rows of the operator table as one graph with dynamic shapes, and compares them
     with torch. Gives the names of the cases whose forward stayed a call, and of those whose backward did."""
     ops, inputs = [], []
@@ -40,7 +40,7 @@ def check_table(name, rows, device, with_gradients):
         given = [data.sample(dtype).to(device) for data in case.inputs]
         specs = [([SYMBOLIC.get(n, n) for n in x.shape], x.dtype) for x in given]
         ops.append(define(f"{name}_{place}_", case.ours, *specs).overload)
-        trains = with_gradients and case.differentiable and dtype.is_floating_point
+        trains = case.differentiable and dtype.is_floating_point
         inputs.append([x.requires_grad_(trains and x.is_floating_point()) for x in given])
 
     @torch.compile(fullgraph=True, dynamic=True)

@@ -23,7 +23,6 @@ from torch_tvm_ops.pytorch.declaration import Declaration
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.binding import Binding, complete
 from torch_tvm_ops.spec.case import Case
-from torch_tvm_ops.spec.expr import Expr
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
 from torch_tvm_ops.spec.target import CPU, Target
 
@@ -38,7 +37,7 @@ _log = logging.getLogger("torch_tvm_ops")
 _NO_GRAPH = (CallError, CompileError, DefinitionError, NoGradient)
 
 _ops: dict[str, Declaration] = {}  # each name's latest definition
-_plans: "weakref.WeakKeyDictionary[Declaration, dict[str, _Plan | str]]" = weakref.WeakKeyDictionary()
+_plans: "weakref.WeakKeyDictionary[torch.fx.Graph, dict[object, _Plan | str]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -46,7 +45,6 @@ class _Plan:
     graph: "Graph"
     definitions: "dict[Tensor, Computed]"
     outputs: "dict[str, Tensor]"
-    conditions: list[Expr]  # A call would check these as it runs.
 
 
 def unexpected(op: Declaration, error: Exception) -> str:
@@ -98,16 +96,13 @@ def _attempt(op: Declaration, node: torch.fx.Node, arguments: Sequence[Any] | No
     it only decides."""
     try:
         from .loops import Loops
-        from .sizes import Declined, is_proved
+        from .sizes import Declined
 
         try:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
             binding = op.bind(complete(op.name, op.schema, args, kwargs))
-            if isinstance(plan := _plan(op, binding), str):
+            if isinstance(plan := _plan(op, binding, _plans.setdefault(node.graph, {})), str):
                 raise Declined(plan)
-            for condition in plan.conditions:
-                if not is_proved(condition, binding):
-                    raise Declined(f"the condition `{expr.text(condition)}`, which a call must check")
             if arguments is None:
                 return []
             loops = Loops(plan.graph, binding, dict(zip(op.schema.names, arguments, strict=True)))
@@ -137,29 +132,35 @@ def _kind(case: Case) -> str:
     return digest(repr(case.signature), identity(case))
 
 
-def _plan(op: Declaration, binding: Binding) -> _Plan | str:
-    """Or what the op has that keeps it a call."""
-    from torch_tvm_ops.compiler.passes.plainness import NotPlain, plain_form
-
+def _plan(op: Declaration, binding: Binding, known: dict[object, "_Plan | str"]) -> _Plan | str:
+    """Or what the op has that keeps it a call. `known` has the answers for the graph's earlier calls."""
     if (recipe := _recipe(op, binding)) is None:
         return "only compiled or hand-written code" if op.fuse else "fuse=False"
     if binding.device.type not in ("cpu", "cuda"):
         return f"arguments on {binding.device}"
     if (case := _case(binding, Target.of(binding.device))) is None:
         return "a size that depends on data"
-    known = _plans.setdefault(op, {})
-    if (kind := _kind(case)) in known:
-        return known[kind]
-    try:
-        with internals.outside_tracing(), locks.compiler:
-            graph = recipe.graph(case)
-            fixed = [expr.apply("==", name, case.binding.values[name]) for name in case.signature.specialize]
-            conditions = [*fixed, *case.pins, *(condition for condition, _ in graph.conditions)]
-            plan: _Plan | str = _Plan(graph, *plain_form(graph), conditions)
-    except NotPlain as what:
-        plan = str(what)
-    except _NO_GRAPH as error:
-        return f"no graph ({error})"
-    if not case.pins:  # Else it may not serve the next call of this kind.
-        known[kind] = plan
+    if (key := (op, _kind(case), str(binding.values))) not in known:
+        known[key] = _new_plan(recipe, case, binding)
+    return known[key]
+
+
+def _new_plan(recipe: GraphRecipe, case: Case, binding: Binding) -> _Plan | str:
+    from torch_tvm_ops.compiler.passes.plainness import NotPlain, plain_form
+    from torch_tvm_ops.compiler.passes.settling import settle
+
+    from .sizes import is_equal, is_proved
+
+    with internals.outside_tracing(), locks.compiler:
+        try:
+            graph = settle(recipe.graph(case), lambda a, b: is_equal(a, b, binding))
+            plan = _Plan(graph, *plain_form(graph))
+        except NotPlain as what:
+            return str(what)
+        except _NO_GRAPH as error:
+            return f"no graph ({error})"
+    fixed = [expr.apply("==", name, case.binding.values[name]) for name in case.signature.specialize]
+    for condition in (*fixed, *case.pins, *(condition for condition, _ in graph.conditions)):
+        if not is_proved(condition, binding):
+            return f"the condition `{expr.text(condition)}`, which a call must check"
     return plan

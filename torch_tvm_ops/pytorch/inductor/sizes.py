@@ -27,6 +27,13 @@ def is_proved(condition: Expr, binding: Binding) -> bool:
     return statically_known_true(expr.truth(binding.evaluate(condition)))
 
 
+def is_equal(a: Expr, b: Expr, binding: Binding) -> bool:
+    try:
+        return statically_known_true(_evaluate(a, binding) == _evaluate(b, binding))
+    except Declined:
+        return False
+
+
 def symbolic(value: Any) -> sympy.Expr:
     return value.node.expr if isinstance(value, torch.SymInt) else sympy.Integer(value)
 
