@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import languages
-from support.compiled import run
+from support.compiled import QUICK, run
 from support.graphs import define
+from test_state import SHIFT
 from torch._inductor import config
 from tvm import relax
 from tvm.relax import op as R
@@ -35,8 +36,7 @@ def scale(a: R.Tensor(("n", "d"), "float32"), b: R.Tensor(("m", "d"), "float32")
 
 @pytest.fixture
 def quick_inductor():
-    quick = {"cpp.simdlen": 1, "aot_inductor.debug_compile": True, "cpp_cache_precompile_headers": False}
-    with config.patch(quick):
+    with config.patch(QUICK):
         yield
 
 
@@ -115,6 +115,7 @@ def test_a_condition_that_is_not_proved_is_still_checked(name):
         compiled(torch.ones(5), torch.ones(3))
 
 
+@pytest.mark.filterwarnings("ignore:undefined OpHandler")
 def test_an_op_stays_a_call_where_inductor_has_changed(name, monkeypatch):
     def compiled(name):
         op = tto.tvm_op(name, GATE, signature=SIGNATURE)
@@ -150,7 +151,11 @@ def test_a_direct_call_takes_every_kind_of_argument_and_gives_every_kind_of_resu
     text = """
     @R.function
     def both(x: R.Tensor(("n",), "float32"), k: T.int64, f: T.float32, flag: T.bool):
-        return x * f, R.take(x, R.arange(k, k + 1, dtype="int64")) if flag else R.sum(x, keepdims=True)
+        if flag:
+            y = R.take(x, R.arange(k, k + 1, dtype="int64"))
+        else:
+            y = R.sum(x, keepdims=True)
+        return x * f, y
     """
     op, x = tto.tvm_op(name, text), torch.arange(4.0, device=device)
     call = direct.handle(op._packet)
@@ -163,6 +168,6 @@ def test_a_direct_call_takes_every_kind_of_argument_and_gives_every_kind_of_resu
         call(x, 0.5, 1.0, True)
     with pytest.raises(RuntimeError, match="was given 1 arguments"):
         call(x)
-    languages.Tir.accumulate(name)  # It follows the name to another schema.
-    assert call._op.__name__ == "direct" and call(x, torch.ones_like(x)) is None
-    assert x.tolist() == [1, 2, 3, 4]
+    tto.tvm_op(name, SHIFT, mutates_args="state")  # It follows the name to another schema.
+    assert call._op.__name__ == "direct" and call(x.clone(), x) is None
+    assert x.tolist() == [3, 0, 1, 2]

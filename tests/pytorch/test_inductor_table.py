@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.compiled import check_table
+from support.compiled import QUICK, check_table
 from support.operators import CASES
 from torch._inductor import config
 
@@ -34,11 +34,10 @@ def check(name, rows, device):
 
 
 def test_on_the_cpu(name):
-    """Every operator that is fused, and a few calls. Scalar code with no optimisation compiles quickest."""
+    """Every operator that is fused, and a few calls."""
     fused = {case.name.partition("/")[0]: case for case in CASES if not case.name.startswith(CALLS)}
     calls = [case for case in CASES if case.name in ("nn.softmax/-1", "take", "topk", "slice_scatter")]
-    quick = {"cpp.simdlen": 1, "aot_inductor.debug_compile": True, "cpp_cache_precompile_headers": False}
-    with config.patch(quick):
+    with config.patch(QUICK):
         check(name, [(case, case.dtypes[0]) for case in (*fused.values(), *calls)], "cpu")
 
 

@@ -1,19 +1,29 @@
 """Runs ops under Inductor, many to a graph, and tells which of them stayed calls."""
 
+import logging
 import re
+from unittest import mock
 
 import torch
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.graph import GraphLowering
 
 from .graphs import as_tuple, assert_like_torch, define
 from .operators import SYMBOLIC
 
 NO_GRADIENT_IN_TORCH = ("floor_divide", "nn.batch_norm")  # The op's own eager gradient stands in.
+# Inductor's options for scalar C++ with no optimisation, which compiles in a fraction of the time.
+QUICK = {"cpp.simdlen": 1, "aot_inductor.debug_compile": True, "cpp_cache_precompile_headers": False}
 
 
 def run(work, *args):
     """The result, and the name of each op that the graphs compiled meanwhile call, as in "test.gate"."""
-    result, sources = run_and_get_code(work, *args)
+    sources = []
+    with (
+        mock.patch.object(GraphLowering, "save_output_code", sources.append),
+        # With pytest's handler on it, torch would print every graph at every step, for nobody.
+        mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []),
+    ):
+        result = work(*args)
     return result, re.findall(r"torch\.ops\.(\w+\.\w+)\._direct\(", "\n".join(sources))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir
+from torch._inductor.ops_handler import OpsHandler
 from torch._inductor.virtualized import V, ops
 
 from torch_tvm_ops.compiler.ir.node import Node, find
@@ -143,5 +144,6 @@ def _joined(parts: Sequence[Parts]) -> Parts:
 def _pointwise(device: torch.device, dtype: torch.dtype, element: Callable[..., Value], sizes: Parts) -> Any:
     """Inductor calls `element` much later. If it is to fail, it must do so here, to leave the op a call."""
     box = ir.Pointwise.create(device=device, dtype=dtype, inner_fn=lambda at: element(at), ranges=sizes)
-    box.data.data.inner_fn_opcount()
+    for name in box.data.data.inner_fn_opcount().used_ops:
+        getattr(OpsHandler, name)  # `ops` itself takes any name.
     return box
