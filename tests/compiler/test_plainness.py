@@ -50,7 +50,7 @@ def test_what_a_rule_of_ours_does_better_is_not_plain(output, why):
 
 
 def test_a_sum_that_turns_out_to_have_one_term_is_no_reduction():
-    turns = index.symbol(expr.parse("max(n, 1) - n + 1"))
+    turns = index.symbol(formula := expr.parse("max(n, 1) - n + 1"))
     before = graph(reduce("add", [d], [turns], lambda i, k: v[[index.add(*i, *k)]]))
     assert "reduce" in printer.text(settle(before, lambda *_: False))
-    assert "t0[i0]: float32[d] = v[i0]" in printer.text(settle(before, lambda _, value: value == 1))
+    assert "t0[i0]: float32[d] = v[i0]" in printer.text(settle(before, lambda a, b: (a, b) == (formula, 1)))

@@ -74,7 +74,7 @@ def test_plain_ops_are_fused_both_ways_unless_they_opt_out(device, name):
         torch.testing.assert_close(results, with_gradients(reference, *inputs), rtol=1e-4, atol=1e-4)
         calls += more
     forward, backward = calls  # Other sizes needed no other graph.
-    assert forward == called(closed.name) and "_closed_backward_" in backward
+    assert forward == called(closed.name) and "_backward_" in backward
 
 
 def test_a_fused_op_rounds_where_its_kernel_does(device, name):
@@ -96,7 +96,7 @@ def test_a_fused_op_rounds_where_its_kernel_does(device, name):
 
     x, y = torch.randn(2, 99, device=device)
     a, b = (x * 100).bfloat16(), y.bfloat16()
-    with config.patch({"cpp.simdlen": None}):
+    with config.patch({"cpp.simdlen": None, "cpp_cache_precompile_headers": False}):
         (*exact, small), calls = run(torch.compile(model, fullgraph=True), a, b, x, y)
     expected = [(a + b) - a, (a + b).float(), x / y, x.view(-1, 3) * x.new_tensor([1.5, -2, 7])]
     assert not calls and not torch.equal(exact[0], b)

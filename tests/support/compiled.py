@@ -12,7 +12,7 @@ from .operators import SYMBOLIC
 
 NO_GRADIENT_IN_TORCH = ("floor_divide", "nn.batch_norm")  # The op's own eager gradient stands in.
 # Inductor's options for scalar C++ with no optimisation, which compiles in a fraction of the time.
-QUICK = {"cpp.simdlen": 1, "aot_inductor.debug_compile": True, "cpp_cache_precompile_headers": False}
+QUICK = {"cpp.simdlen": 1, "aot_inductor.debug_compile": True}
 
 
 def run(work, *args):

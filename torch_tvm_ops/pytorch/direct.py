@@ -70,6 +70,9 @@ def _method() -> Any:
         getattr(torch.Tensor, _OBJECTS[1])
     except (OSError, AttributeError):
         return None
-    addresses = [*(ctypes.cast(function, ctypes.c_void_p) for function in functions), *map(id, _OBJECTS)]
+    addresses: list[Any] = [
+        *(ctypes.cast(function, ctypes.c_void_p) for function in functions),
+        *map(id, _OBJECTS),
+    ]
     entry = runtime.meet_python((ctypes.c_void_p * len(addresses))(*addresses))
     return ctypes.pointer(_MethodDef(b"direct", entry, _METH_FASTCALL, None))

@@ -103,7 +103,8 @@ def inline(graph: Graph, case: Case | None = None, copied: Set[Tensor] = frozens
 
 def with_loads(stored: Stored) -> dict[Tensor, Computed]:
     """The same definitions, in order, but loading by indices, for a compiler that lays out memory itself."""
-    folder, definitions = _Folder(is_flat=False), {}
+    folder = _Folder(is_flat=False)
+    definitions: dict[Tensor, Computed] = {}
     for tensor in reachable(stored.operands, _needed_sources):
         if isinstance(tensor, Computed):
             (definitions if tensor in stored.definitions else folder.folded)[tensor] = folder.define(tensor)

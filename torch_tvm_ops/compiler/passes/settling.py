@@ -17,7 +17,7 @@ from torch_tvm_ops.spec.expr import Expr
 
 
 def settle(graph: Graph, is_equal: Callable[[Expr, Expr], bool]) -> Graph:
-    """Replaces each formula that `is_equal` to 0, 1 or one of its own names. Only a graph of Maps and
+    """Replaces each symbol that `is_equal` to 0, 1 or a name in its formula. Only a graph of Maps and
     Reduces is changed."""
     tensors = graph.tensors()
     if graph.measures or not all(isinstance(t, Input | Constant | Map | Reduce) for t in tensors):
@@ -28,9 +28,10 @@ def settle(graph: Graph, is_equal: Callable[[Expr, Expr], bool]) -> Graph:
     def change(node: Node) -> Node | None:
         if node.op == "load":
             return Node("load", node.dtype, node.args, new.get(node.attr, node.attr))
-        if node.op != "symbol" or not isinstance(formula := index.formula(node), expr.Apply):
+        if node.op != "symbol":
             return None
         if node not in simpler:
+            formula = index.formula(node)
             options: list[Expr] = [0, 1, *dict.fromkeys(expr.symbols(formula))]
             values = (
                 index.symbol(each, index.is_signed(node)) for each in options if is_equal(formula, each)

@@ -51,9 +51,10 @@ def _make_cheap(overload: Any, schema: Schema, operations: Sequence[Any]) -> Non
 
     if V.graph.cpp_wrapper or V.graph.fx_wrapper:  # These have their own ways to call an op.
         return
+    handle = f"torch.ops.{overload.overloadpacket}.{direct.ATTRIBUTE}"
     for kernel in operations:
         if isinstance(kernel, FallbackKernel) and kernel.op_overload is overload:
-            kernel.python_kernel_name = f"torch.ops.{overload.overloadpacket}.{direct.ATTRIBUTE}"
+            kernel.python_kernel_name = handle
             for output in kernel.outputs:
                 if isinstance(output, MultiOutput) and not any(each.is_dynamic for each in schema.returns):
                     output.skip_size_stride_alignment_checks = True

@@ -27,7 +27,7 @@ from .sizes import Declined, flatten, position, symbolic, unflatten
 
 Parts = list[sympy.Expr]  # the sizes that one of the graph's dimensions has in Inductor, or indices into them
 
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_REDUCTIONS: dict[str, Any] = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 class Loops:
@@ -143,7 +143,7 @@ def _joined(parts: Sequence[Parts]) -> Parts:
 
 def _pointwise(device: torch.device, dtype: torch.dtype, element: Callable[..., Value], sizes: Parts) -> Any:
     """Inductor calls `element` much later. If it is to fail, it must do so here, to leave the op a call."""
-    box = ir.Pointwise.create(device=device, dtype=dtype, inner_fn=lambda at: element(at), ranges=sizes)
+    box: Any = ir.Pointwise.create(device=device, dtype=dtype, inner_fn=lambda at: element(at), ranges=sizes)
     for name in box.data.data.inner_fn_opcount().used_ops:
         getattr(OpsHandler, name)  # `ops` itself takes any name.
     return box
