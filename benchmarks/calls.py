@@ -1,4 +1,4 @@
-"""The host's cost for one call on 1,024 elements, beside torch.add and torch's own routes."""
+"""The host's cost for one call, beside torch.add and torch's own routes."""
 
 import importlib.util
 import sys
@@ -12,9 +12,10 @@ from tvm.script import tirx as T
 
 import torch_tvm_ops as tto
 
-from .timing import hardware, report, wall_times
+from .timing import DEVICE, hardware, report, wall_times
 
 SIGNATURE = "(x: float32[*n], y: float32[*n]) -> float32[*n]"
+SIZE = 1024 if DEVICE == "cuda" else 16  # so that the kernel's own time does not count
 CHAIN = 50  # calls in one compiled graph, so that its own cost is spread thin
 CUDA = """__global__ void add(const float* x, const float* y, float* out, int n) {
   const int i = blockIdx.x * 256 + threadIdx.x;
@@ -39,6 +40,16 @@ def bound_add(a: T.handle, b: T.handle, c: T.handle):
                 z[block * 256 + thread] = x[block * 256 + thread] + y[block * 256 + thread]
 
 
+@T.prim_func(s_tir=True)
+def serial_add(a: T.handle, b: T.handle, c: T.handle):
+    n = T.int32()
+    x = T.match_buffer(a, (n,), "float32")
+    y = T.match_buffer(b, (n,), "float32")
+    z = T.match_buffer(c, (n,), "float32")
+    for i in range(n):
+        z[i] = x[i] + y[i]
+
+
 @triton.jit
 def triton_add(x, y, out, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -48,6 +59,12 @@ def triton_add(x, y, out, n, BLOCK: tl.constexpr):
 def ours() -> dict:
     ops = {
         "Relax": tto.tvm_op("bench::relax", relax_add),
+        "with a gradient": tto.tvm_op("bench::with_gradient", relax_add),
+    }
+    ops["with a gradient"].register_autograd(lambda ctx, grad: (grad, grad))
+    if DEVICE == "cpu":
+        return ops
+    ops |= {
         "bound TIR": tto.tvm_op("bench::bound", bound_add),
         "CUDA": tto.cuda_op("bench::cuda", CUDA, signature=SIGNATURE, grid="ceildiv(n, 256)", block=256),
         "Triton": tto.triton_op(
@@ -57,9 +74,7 @@ def ours() -> dict:
             grid="ceildiv(n, BLOCK)",
             constants={"BLOCK": 1024},
         ),
-        "with a gradient": tto.tvm_op("bench::with_gradient", relax_add),
     }
-    ops["with a gradient"].register_autograd(lambda ctx, grad: (grad, grad))
     if importlib.util.find_spec("cutlass"):
         from .cute_add import add
 
@@ -69,7 +84,8 @@ def ours() -> dict:
 
 def torchs_routes() -> dict:
     """The "bound TIR" row's kernel through tvm-ffi, and the "Triton" row's through triton_op."""
-    kernel = tvm.compile(bound_add, "cuda").jit()["bound_add"]
+    function, target = (bound_add, "cuda") if DEVICE == "cuda" else (serial_add, "llvm")
+    kernel = tvm.compile(function, target).jit()[function.attrs["global_symbol"]]
 
     def add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         kernel(x, y, out := torch.empty_like(x))
@@ -79,7 +95,7 @@ def torchs_routes() -> dict:
         lambda x, y: torch.empty_like(x)
     )
     torch.library.define("bench::impl", "(Tensor x, Tensor y) -> Tensor")
-    torch.library.impl("bench::impl", "cuda", add)
+    torch.library.impl("bench::impl", DEVICE, add)
     torch.library.register_fake("bench::impl", lambda x, y: torch.empty_like(x))
 
     @torch.library.triton_op("bench::wrapped", mutates_args=())
@@ -89,7 +105,8 @@ def torchs_routes() -> dict:
         return out
 
     bench = torch.ops.bench
-    return {"Library.impl": bench.impl, "custom_op": bench.custom, "torch's triton_op": bench.wrapped}
+    routes = {"Library.impl": bench.impl, "custom_op": bench.custom}
+    return routes | {"torch's triton_op": bench.wrapped} if DEVICE == "cuda" else routes
 
 
 def compiled_chain(op):
@@ -102,7 +119,7 @@ def compiled_chain(op):
 
 
 def main() -> bool:
-    x, y = torch.randn(1024, device="cuda"), torch.randn(1024, device="cuda")
+    x, y = torch.randn(SIZE, device=DEVICE), torch.randn(SIZE, device=DEVICE)
     own = {label: getattr(torch.ops.bench, op.name.partition("::")[2]) for label, op in ours().items()}
     own = {"vector_add": torch.ops.tvm.vector_add} | own
     ops = {"torch.add": torch.add} | own | torchs_routes()

@@ -8,6 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 Work = Callable[[], object]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def synchronize() -> None:

@@ -11,10 +11,9 @@ from tvm.script import relax as R
 
 import torch_tvm_ops as tto
 
-from .timing import Work, hardware, report, wall_times
+from .timing import DEVICE, Work, hardware, report, wall_times
 
 CHAIN = 20
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @R.function

@@ -62,4 +62,4 @@ def test_a_call_waits_for_the_readers_of_all_its_results():
     call = Call("aten::twice", [x := given("x", N)], pullback=lambda a, b: [(x, each("add", a, b))])
     first = each("sin", call.returns("float32", [N]))
     text = "\n".join(gradient(each("add", first, call.returns("float32", [N])), x))
-    assert "add(mul(read(g, i0), cos(" in text
+    assert text.endswith("add(mul(v0, cos(read(t1, i0))), v0)")
