@@ -1,14 +1,22 @@
 """Compiles an op's host code, and links it with its machine code into one library."""
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch_tvm_ops.errors import CompileError
+
 from . import locate, process
 
 FLAGS = ("-O1", "-pipe", "-fPIC", "-fvisibility=hidden")
 _NUMERICS = "kernels/numerics.h"
+# The functions that CPU kernels call by name, such as tto_to_bfloat16, take longer to compile than most
+# ops' host code. So that sees them as `static inline`, and pays only for those that it calls itself.
+_NUMERICS_CODE = f'#include <stdint.h>\n#undef TTO_FUNCTION\n#include "{_NUMERICS}"\n'
+# Reading the C++ library's symbols is a third of the linker's work. `-z defs` fails if one was needed.
+_ONLY_C_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc", "-Wl,-z,defs")
 
 
 def link(
@@ -22,29 +30,38 @@ def link(
 
     The host code embeds each blob from a file named for its position: blob0, blob1 and so on.
     """
-    if objects and _NUMERICS in host_code:
-        objects = [*objects, _numerics_object()]
-    parts = {f"part{i}.o": data for i, data in enumerate(objects)}
-    inputs = {f"blob{i}": data for i, data in enumerate(blobs)} | parts | {"host.c": host_code.encode()}
     folder, ffi = library.parent, locate.tvm_ffi_dir()
+    compiler = (*locate.cxx(), *FLAGS, "-DTTO_FUNCTION=static inline")
+    compiler += (f"-I{locate.CSRC}", f"-I{ffi / 'include'}")
+    if objects and _NUMERICS in host_code:
+        objects = [*objects, _object(compiler, _NUMERICS_CODE)]
+    parts = {f"part{i}.o": data for i, data in enumerate(objects)}
+    inputs = {f"blob{i}": data for i, data in enumerate(blobs)} | parts
+    if blobs or flags:
+        inputs["host.c"], host = host_code.encode(), ["-x", "c", "host.c", "-x", "none"]
+    else:
+        inputs["host.o"], host = _object(compiler, host_code), ["host.o"]
     for name, data in inputs.items():
         (folder / name).write_bytes(data)
-    command = [*locate.cxx(), *FLAGS, "-shared", "-o", library.name, "-DTTO_FUNCTION=static inline"]
-    command += [f"-I{locate.CSRC}", f"-I{ffi / 'include'}", "-x", "c", "host.c", "-x", "none"]
-    command += [*parts, "-Wl,--as-needed,-Bsymbolic,-z,noexecstack", *flags]
-    process.run([*command, f"-L{ffi / 'lib'}", "-ltvm_ffi"], folder, "the op's host code")
+    command = [*compiler, "-shared", "-o", library.name, *host, *parts]
+    command += ["-Wl,--as-needed,-Bsymbolic,-z,noexecstack", *flags, f"-L{ffi / 'lib'}", "-ltvm_ffi"]
+    if flags or not _links_as_c(command, folder):
+        process.run(command, folder, "the op's host code")
     for name in inputs:
         (folder / name).unlink()
 
 
-@functools.cache
-def _numerics_object() -> bytes:
-    """The functions that CPU kernels call by name, such as tto_to_bfloat16.
+def _links_as_c(command: Sequence[str], folder: Path) -> bool:
+    with contextlib.suppress(CompileError):
+        process.run([*command, *_ONLY_C_LIBRARIES], folder, "the op's host code")
+        return True
+    return False
 
-    They take longer to compile than most ops' host code, so a process does it once. The host code
-    sees them as `static inline`, and pays only for those that it calls itself.
-    """
-    with tempfile.TemporaryDirectory(prefix="tto-") as folder:
-        command = [*locate.cxx(), *FLAGS, "-include", "stdint.h", "-x", "c", "-c", locate.CSRC / _NUMERICS]
-        process.run([*command, "-o", "numerics.o"], Path(folder), _NUMERICS)
-        return Path(folder, "numerics.o").read_bytes()
+
+@functools.lru_cache(maxsize=512)
+def _object(compiler: tuple[str, ...], code: str) -> bytes:
+    """Variants of an op, and ops with arguments alike, often have the same host code."""
+    with tempfile.TemporaryDirectory(prefix="tto-") as name:
+        (folder := Path(name)).joinpath("host.c").write_bytes(code.encode())
+        process.run([*compiler, "-x", "c", "-c", "host.c"], folder, "the op's host code")
+        return (folder / "host.o").read_bytes()
