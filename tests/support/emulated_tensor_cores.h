@@ -26,10 +26,10 @@ static void mma(float* sums, uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3,
     a[warp][g][k] = Half::get(&a0, i), a[warp][g + 8][k] = Half::get(&a1, i), b[warp][k][g] = Half::get(&b0, i);
     a[warp][g][k + 8] = Half::get(&a2, i), a[warp][g + 8][k + 8] = Half::get(&a3, i), b[warp][k + 8][g] = Half::get(&b1, i);
   }
-  meet(state.warps[warp], 32);
+  meet_warp();
   for (int i = 0; i < 4; ++i)
     for (int k = 0; k < 16; ++k) sums[i] += a[warp][g + i / 2 * 8][k] * b[warp][k][2 * t + i % 2];
-  meet(state.warps[warp], 32);
+  meet_warp();
 }
 
 }  // namespace tto

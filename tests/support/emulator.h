@@ -3,7 +3,6 @@
 // runs as far ahead as barriers let it, in either order, so a missing barrier tends to change a result.
 #include <assert.h>
 #include <math.h>
-#include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <stdio.h>
@@ -21,41 +20,24 @@
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(8) uint2 { unsigned x, y; };
 struct Index { unsigned x; };
-struct Barrier { unsigned waiting, generation; };
-struct Cluster { pthread_barrier_t barrier; char* anchors[8]; };
 
-static thread_local Index threadIdx, blockIdx, blockDim;
-static thread_local struct {
-  void (*body)(void**);
-  void** parameters;
-  void *stacks[1024], *scheduler;
-  unsigned finished;
-  Barrier block, warps[32];
-  uint64_t lanes[1024];
-  Cluster* cluster;
-} state;
-
-__attribute__((naked, noinline)) static void switch_stack(void** from, void* to) {
-  asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi);"
-      "mov %rsi, %rsp; pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
-}
-
-static void yield() { switch_stack(&state.stacks[threadIdx.x], state.scheduler); }
-
-static void meet(Barrier& barrier, unsigned count) {
-  const unsigned generation = barrier.generation;
-  if (++barrier.waiting == count) barrier = {0, generation + 1};
-  while (((volatile Barrier&)barrier).generation == generation) yield();
-}
-
-static void __syncthreads() { meet(state.block, blockDim.x); }
+// emulator.cc defines these. It is compiled once, and with optimisation.
+extern __thread Index threadIdx, blockIdx, blockDim;
+void __syncthreads();
+void meet_warp();
+uint64_t exchange_bits(uint64_t bits, unsigned lane);
+void run_grid(void (*body)(void**), void** parameters, int64_t grid, int64_t block, int64_t size);
+namespace tto {
+void cluster_wait();
+void* address_in_block(void* local, unsigned rank);
+}  // namespace tto
 
 template <class T> static T exchange(T value, unsigned lane) {
-  memcpy(&state.lanes[threadIdx.x], &value, sizeof value);
-  meet(state.warps[threadIdx.x / 32], 32);
-  memcpy(&value, &state.lanes[threadIdx.x / 32 * 32 + lane], sizeof value);
-  meet(state.warps[threadIdx.x / 32], 32);
-  return value;
+  union { uint64_t bits; T value; } both = {};
+  static_assert(sizeof both == 8);
+  both.value = value;
+  both.bits = exchange_bits(both.bits, lane);
+  return both.value;
 }
 
 template <class T> static T __shfl_xor_sync(unsigned, T v, unsigned mask) { return exchange(v, threadIdx.x % 32 ^ mask); }
@@ -76,55 +58,8 @@ static double rsqrt(double x) { return 1 / sqrt(x); }
 namespace tto {
 static void cluster_start() {}
 static void cluster_arrive() {}
-static void cluster_wait() {
-  __syncthreads();
-  if (threadIdx.x == 0) pthread_barrier_wait(&state.cluster->barrier);
-  __syncthreads();
-}
-template <class T> static T* in_block(T* local, unsigned rank) {
-  return (T*)(state.cluster->anchors[rank] + ((char*)local - (char*)&state));
-}
+template <class T> static T* in_block(T* local, unsigned rank) { return (T*)address_in_block(local, rank); }
 }  // namespace tto
-
-static void fiber() {
-  state.body(state.parameters);
-  ++state.finished;
-  for (;;) yield();
-}
-
-static void run_warp(unsigned warp, bool backward) {
-  unsigned exchanges;
-  do {
-    exchanges = state.warps[warp].generation;
-    for (unsigned lane = 0; lane < 32; ++lane) {
-      threadIdx.x = warp * 32 + (backward ? 31 - lane : lane);
-      switch_stack(&state.scheduler, state.stacks[threadIdx.x]);
-    }
-  } while (((volatile Barrier&)state.warps[warp]).generation != exchanges);
-}
-
-struct Work { void (*body)(void**); void** parameters; int64_t grid, block, size, rank; Cluster* cluster; };
-
-static void* run_blocks(void* given) {
-  const Work& work = *(Work*)given;
-  const size_t stack = 32768;
-  char* memory = (char*)aligned_alloc(64, work.block * stack);
-  state.body = work.body, state.parameters = work.parameters, state.cluster = work.cluster;
-  work.cluster->anchors[work.rank] = (char*)&state;
-  blockDim.x = work.block;
-  for (blockIdx.x = work.rank; blockIdx.x < work.grid; blockIdx.x += work.size) {
-    for (unsigned t = 0; t < blockDim.x; ++t) {
-      void** top = (void**)(memory + (t + 1) * stack);
-      top[-2] = (void*)fiber;
-      state.stacks[t] = top - 8;
-    }
-    const unsigned warps = blockDim.x / 32, backward = blockIdx.x % 2;
-    for (state.finished = 0; ((volatile unsigned&)state.finished) < blockDim.x;)
-      for (unsigned warp = 0; warp < warps; ++warp) run_warp(backward ? warps - 1 - warp : warp, backward);
-  }
-  free(memory);
-  return 0;
-}
 
 template <auto Kernel> struct Entry;
 template <class... P, void (*Kernel)(P...)>
@@ -132,16 +67,5 @@ struct Entry<Kernel> {
   static void body(void** parameters) {
     struct Call { Call(P... values) { Kernel(values...); } };
     Call{*(P*)*parameters++...};
-  }
-
-  static void launch(int64_t grid, int64_t block, int64_t size, void** parameters) {
-    assert(block > 0 && block <= 1024 && block % 32 == 0 && size <= 8 && grid % size == 0);
-    Cluster cluster;
-    pthread_barrier_init(&cluster.barrier, 0, size);
-    pthread_t threads[8];
-    Work work[8];
-    for (int rank = 0; rank < size; ++rank)
-      pthread_create(&threads[rank], 0, run_blocks, &(work[rank] = {body, parameters, grid, block, size, rank, &cluster}));
-    for (int rank = 0; rank < size; ++rank) pthread_join(threads[rank], 0);
   }
 };

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
-from torch_tvm_ops.builder import locate, nvidia, process
+from torch_tvm_ops.builder import linking, locate, nvidia, process
 from torch_tvm_ops.builder.explanation import Action
 from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.spec.target import Target
 
+HERE = Path(__file__).parent
 FLAGS = [
     "-std=c++17",
     "-O0",
@@ -22,28 +23,31 @@ FLAGS = [
     "-fPIC",
     "-fno-strict-aliasing",
     "-fwrapv",
+    "-fno-exceptions",
+    "-fno-asynchronous-unwind-tables",
     "-fvisibility=hidden",
 ]
 FLAGS += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
-FLAGS += [f"-I{Path(__file__).parent}", f"-I{locate.CSRC / 'kernels'}"]
+FLAGS += [f"-I{HERE}", f"-I{locate.CSRC / 'kernels'}"]
 
 
 @functools.cache
 def _workshop():
-    """A folder with headers.h, precompiled: parsing it takes longer than compiling most kernels."""
+    """A folder with emulator.o and a precompiled headers.h. Each takes longer to make than most kernels."""
     folder = Path(tempfile.mkdtemp(prefix="tto-emulator-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     (folder / "headers.h").write_text(
         '#include "emulator.h"\n#include "collectives.cuh"\n#include "emulated_tensor_cores.h"\n'
     )
     process.run([*locate.cxx(), *FLAGS, "-x", "c++-header", "headers.h"], folder, "the emulator")
+    process.run([*locate.cxx(), *FLAGS, "-O2", "-c", HERE / "emulator.cc"], folder, "the emulator")
     return folder
 
 
 def _compile(unit):
     code = unit.code.replace('#include "prelude.cuh"', "").replace("__shared__ alignas(16)", "__shared__")
     for name in sorted(set(re.findall(r"\b(tto_\w+_\d+)\(", code))):
-        code += f'extern "C" void run_{name}(long g, long b, long c, void** p) {{ Entry<{name}>::launch(g, b, c, p); }}\n'
+        code += f'extern "C" void run_{name}(long g, long b, long c, void** p) {{ run_grid(Entry<{name}>::body, p, g, b, c); }}\n'
     folder = _workshop()
     (folder / "unit.cc").write_text(code)
     process.run(
@@ -55,7 +59,8 @@ def _compile(unit):
 def _launch(program, image, name, launch, parameters):
     if (code := program.blobs[int(image.removeprefix("blob"))]) not in program.objects:
         program.objects.append(code)
-        program.link_flags.append("-O0")  # Optimising the launches' arithmetic can take a second.
+    if (threads := (_workshop() / "emulator.o").read_bytes()) not in program.objects:
+        program.objects.append(threads)
     program.actions.append(Action(f"launch {name}", list(launch.about)))
     program.declarations.append(f"void run_{name}(long, long, long, void**);")
     values = ", ".join(f"&({ctype}){{{value}}}" for ctype, value in parameters)
@@ -79,4 +84,6 @@ def install(monkeypatch, arch="sm_90"):
     monkeypatch.setattr(locate, "tool_versions", lambda: versions)
     monkeypatch.setattr(Target, "of", staticmethod(lambda device: Target(arch)))
     monkeypatch.setattr(nvidia, "compile_cubin", _compile)
+    # Optimising the launches' arithmetic can take a second.
+    monkeypatch.setattr(linking, "FLAGS", (*linking.FLAGS, "-O0"))
     monkeypatch.setattr(Program, "launch", _launch)
