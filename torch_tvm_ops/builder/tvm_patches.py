@@ -17,6 +17,8 @@ from typing import Any
 
 _COMPILE_HOOK = "tvm_callback_cuda_compile"
 _CALL_KERNEL_MODULE = "tvm.tirx.script.builder.external_kernel"
+_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s*namespace std \{(\s*using cuda::std::\w+;)*\s*\}")
+_MAY_USE_TRAITS = re.compile(r"\bstd\b|#\s*include(?! <(cstdint|type_traits|cuda(_fp16|_bf16)?\.h)>)")
 _capturing = threading.local()
 
 
@@ -66,9 +68,12 @@ def with_our_preamble(source: str, headers: Sequence[str]) -> str:
 def without_libcudacxx(source: str) -> str:
     """For a user's TIR, which may need any of TVM's preamble: its CUDA, less the includes of libcu++.
 
-    torch's wheels do not bring that library. Two headers of ours have what TVM takes from it.
+    torch's wheels do not bring that library. Two headers of ours have what TVM takes from it. Where the
+    library is installed, its type traits take over a second to parse, so they stay only if they may be used.
     """
     source = re.sub(r"#include <cuda/std/cstdint>|using cuda::std::u?int\d+_t;", "", source)
+    if not _MAY_USE_TRAITS.search(rest := _TRAITS.sub(lambda found: "\n" * found[0].count("\n"), source)):
+        source = rest
     return "#include <prelude.cuh>\n" + source.replace("<cuda/std/type_traits>", '"type_traits.cuh"')
 
 

@@ -7,6 +7,7 @@ import torch
 from support.scripts import script
 
 import torch_tvm_ops as tto
+from torch_tvm_ops.builder import nvidia, tvm_patches
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
 
@@ -105,3 +106,12 @@ def test_a_float64_constant_keeps_every_digit(name, device):
     x = torch.ones(1, 64, dtype=torch.float64, device=device)
     assert "__longlong_as_double" in op.build(x, arch="sm_90").source
     assert device == "cpu" or op(x).unique().item() == 1e-20
+
+
+@pytest.mark.parametrize("code", ["", "static_assert(std::is_same_v<int, int>);", "#include <cuda_fp8.h>"])
+def test_type_traits_are_parsed_only_for_code_that_may_use_them(code, name):
+    op = define(name, "x[n, 64], y[n, 64]", THREADS + "        y[i, j] = x[i, j]")
+    source = op.build(torch.ones(3, 64), arch="sm_90").source
+    source = tvm_patches.without_libcudacxx(source[source.index("#ifdef __CUDACC_RTC__") :] + code)
+    assert ("type_traits.cuh" in source) == bool(code)
+    assert nvidia.compile_cubin(nvidia.Unit(source, "sm_90"))
