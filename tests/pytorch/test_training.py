@@ -239,7 +239,10 @@ def test_export_and_aot_inductor_from_a_bundle(device, name, tmp_path):
     x, w = torch.randn(4, 8, device=device), torch.randn(8, device=device)
     exported = torch.export.export(Model(), (x, w), dynamic_shapes=({0: torch.export.Dim("n")}, None))
     torch.testing.assert_close(exported.module()(x[:3], w), 2 * rms_norm(x[:3] + 1, w))
-    package = torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "model.pt2"))
+    quickly = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+    package = torch._inductor.aoti_compile_and_package(
+        exported, package_path=str(tmp_path / "model.pt2"), inductor_configs=quickly
+    )
     tto.save(tmp_path / "ops.tto", [op.build(x, w)])
     code = f"""
     tto.load("{tmp_path / "ops.tto"}")
