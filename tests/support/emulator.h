@@ -1,6 +1,7 @@
 // Enough of CUDA to run the scheduled kernels on the CPU: a fiber for each thread of a block, and a
 // real thread for each block of a cluster. A misaligned vector traps, as it would on the GPU. Each warp
 // runs as far ahead as barriers let it, in either order, so a missing barrier tends to change a result.
+#define _GLIBCXX_BITS_SPECFUN_H  // Bessel functions and their kin would be a third of each compile.
 #include <assert.h>
 #include <math.h>
 #include <stdint.h>
