@@ -40,6 +40,13 @@ def test_a_relax_op_and_its_gradient(release, device, shape):
     torch.testing.assert_close(*(torch.autograd.grad(y, (a, b), weights) for y in (ours, theirs)))
 
 
+def test_a_relax_op_trains_under_inductor(release, device):
+    a, b = (torch.randn(size, device=device, requires_grad=True) for size in ((3, 37), 37))
+    compiled = torch.compile(lambda a, b: torch.ops.released.gate(a, b), fullgraph=True)
+    results, weights = (compiled(a, b), F.softmax(F.silu(a) * b, -1)), torch.randn_like(a)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, (a, b), weights)) for y in results))
+
+
 def test_a_mutating_tir_op(release, device):
     state = torch.tensor([8.0, 16.0], device=device)
     torch.ops.released.decay(torch.tensor([[2.0, 1.0], [4.0, 3.0]], device=device), state)

@@ -131,6 +131,15 @@ def test_an_op_stays_a_call_where_inductor_has_changed(name, monkeypatch):
     assert compiled(f"{name}_later") == [called(f"{name}_later")]
 
 
+def test_an_edit_reaches_a_graph_that_is_in_the_caches(name):
+    x, compiled = torch.randn(5), torch.compile(lambda x: op(x, x), fullgraph=True)
+    for activation, fuse in (("silu", True), ("relu", True), ("relu", False)):
+        op = tto.tvm_op(name, GATE.replace("silu", activation), signature=SIGNATURE, fuse=fuse)
+        result, calls = run(compiled, x)
+        torch.testing.assert_close(result, getattr(F, activation)(x) * x)
+        assert calls == ([] if fuse else [called(name)])
+
+
 def test_the_caches_keys_cover_what_a_factory_returns(name):
     """A fused op's code is in Inductor's cache, and no fingerprint covers a file that a factory reads."""
 

@@ -230,11 +230,13 @@ def test_a_changed_backward_is_never_stale(name, tmp_path):
 
 
 def test_export_and_aot_inductor_from_a_bundle(device, name, tmp_path):
-    op = tto.tvm_op(name, languages.rms_norm)
+    """The package holds the code of the fused op, so that one need not be loaded."""
+    op, fused = tto.tvm_op(name, languages.rms_norm, fuse=False), languages.Relax.axpy(f"{name}_fused")
 
     class Model(torch.nn.Module):
         def forward(self, x, w):
-            return op(x + 1, w) * 2
+            y = op(x + 1, w)
+            return fused(y, y, 1.0)
 
     x, w = torch.randn(4, 8, device=device), torch.randn(8, device=device)
     exported = torch.export.export(Model(), (x, w), dynamic_shapes=({0: torch.export.Dim("n")}, None))
