@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from torch_tvm_ops.compiler.ir.tensor import Computed, Graph, Tensor
 
 # The releases whose internals this was checked against. Under any other, every op stays a call.
-RELEASES = ((2, 11), (2, 13))
+RELEASES = ((2, 11), (2, 14))
 
 _log = logging.getLogger("torch_tvm_ops")
 # Errors that the call itself reports, if they matter.
