@@ -10,7 +10,7 @@ from torch._inductor.graph import GraphLowering
 from .graphs import as_tuple, assert_like_torch, define
 from .operators import SYMBOLIC
 
-NO_GRADIENT_IN_TORCH = ("floor_divide", "nn.batch_norm")  # The op's own eager gradient stands in.
+NO_GRADIENT_IN_TORCH = ("floor_divide", "nn.batch_norm")
 # Inductor's options for scalar C++ with no optimisation, which compiles in a fraction of the time.
 QUICK = {"cpp.simdlen": 1, "aot_inductor.debug_compile": True}
 
@@ -44,7 +44,8 @@ def _pulled_back(function, count):
 
 def check_table(name, rows, device):
     """Compiles (case, dtype) rows of the operator table as one graph with dynamic shapes, and compares them
-    with torch. Gives the names of the cases whose forward stayed a call, and of those whose backward did."""
+    with torch. A call's gradient, and one that torch lacks, is compared with the op's own eager one.
+    Gives the names of the cases whose forward stayed a call, and of those whose backward did."""
     ops, inputs = [], []
     for place, (case, dtype) in enumerate(rows):
         given = [data.sample(dtype).to(device) for data in case.inputs]
@@ -67,6 +68,11 @@ def check_table(name, rows, device):
         return results, weights
 
     (results, weights), calls = run(step)
+    found = [re.search(r"_(\d+)_(_forward\w+|_backward\w+)?$", call).groups("") for call in calls]
+    forward, backward = [
+        {rows[int(place)][0].name for place, role in found if role.startswith("_backward") == is_backward}
+        for is_backward in (False, True)
+    ]
     wrong = []
     for (case, dtype), op, xs, ys, ws in zip(rows, ops, inputs, results, weights, strict=True):
         plain = [x.detach() for x in xs]
@@ -74,15 +80,11 @@ def check_table(name, rows, device):
             assert_like_torch([y.detach() for y in ys], case.theirs, *plain)
             if any(y.requires_grad for y in ys):
                 gradients = [x.grad for x in xs if x.requires_grad]
-                if case.name.partition("/")[0] in NO_GRADIENT_IN_TORCH:
+                if case.name in forward or case.name.startswith(NO_GRADIENT_IN_TORCH):
                     torch.testing.assert_close(gradients, _pulled_back(op, len(xs))(*plain, *ws))
                 else:
                     assert_like_torch(gradients, _pulled_back(case.theirs, len(xs)), *plain, *ws)
         except AssertionError as error:
             wrong.append(f"{case.name} in {dtype}: {error}"[:400])
     assert not wrong, "\n".join(wrong)
-    found = [re.search(r"_(\d+)_(_forward\w+|_backward\w+)?$", call).groups("") for call in calls]
-    return [
-        {rows[int(place)][0].name for place, role in found if role.startswith("_backward") == is_backward}
-        for is_backward in (False, True)
-    ]
+    return forward, backward
