@@ -1,14 +1,27 @@
 // The kernel that every op has for torch's autograd keys.
 //
 // It records a call that needs a gradient by itself, once pytorch/autograd.py has told it how. Python
-// still gets the first call of each kind, and any with a tangent or a wrapped tensor, through a key
-// that has no C++ kernel, as in kernels.h.
+// still gets the first call of each kind, any with a tangent or a wrapped tensor, and any that a
+// dispatch mode would see under another op's name. It is reached through a key that has no C++ kernel,
+// as in kernels.h.
 #pragma once
 
 #include <ATen/core/grad_mode.h>
 
 #include "frame.h"
+
+// The node stands on C++ classes that torch changes freely. Under a release that it does not compile
+// with, builder/runtime.py leaves it out, and Python records every derived gradient.
+#ifndef TTO_WITHOUT_NODE
 #include "gradient.h"
+#else
+namespace tto {
+struct DerivedBackward {
+  static constexpr bool kIsBuilt = false;
+  static void record(const DerivedGradient&, c10::ArrayRef<c10::IValue>, c10::ArrayRef<c10::IValue>) {}
+};
+}  // namespace tto
+#endif
 
 namespace tto {
 
@@ -32,7 +45,9 @@ class AutogradKernel final : public c10::OperatorKernel {
     const c10::OperatorHandle* recorder = op.recorder;
     const bool is_plain = std::none_of(arguments.begin(), arguments.end(), is_wrapped);
     const DerivedGradient* derived = is_plain && !recorder ? find(op, arguments.data(), wanted) : nullptr;
-    if (!is_plain || !(recorder || derived)) return in_python(handle, stack);
+    const bool would_hide_op = derived && derived->forward && *derived->forward != handle;
+    if (!is_plain || !(recorder || derived) || (would_hide_op && keys.has(c10::DispatchKey::Python)))
+      return in_python(handle, stack);
 
     const c10::SmallVector<c10::IValue, 8> given(arguments.begin(), arguments.end());
     const size_t base = stack->size() - given.size();
@@ -67,6 +82,7 @@ class AutogradKernel final : public c10::OperatorKernel {
   }
 
   static const DerivedGradient* find(const Op& op, const c10::IValue* arguments, uint64_t wanted) {
+    if (!DerivedBackward::kIsBuilt) return nullptr;
     for (Signature* signature = op.signatures; signature; signature = signature->next) {
       if (!signature->gradients.load() || !signature->may_fit(arguments)) continue;
       for (const DerivedGradient* gradient = signature->gradients; gradient; gradient = gradient->next) {

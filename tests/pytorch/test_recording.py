@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ import torch.nn.functional as F
 from support import languages
 from support.graphs import define, emit
 from torch.profiler import ProfilerActivity, profile
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 from tvm.relax import op as R
 
 import torch_tvm_ops as tto
+from torch_tvm_ops.builder import runtime
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
 F64 = torch.float64
@@ -137,6 +140,26 @@ def test_hooks_and_checkpoints(layer, device):
         copies = [t.detach().requires_grad_() for t in inputs]
         checkpoint(layer, *copies, use_reentrant=is_reentrant).sin().sum().backward()
         torch.testing.assert_close([t.grad for t in copies], list(expected))
+
+
+def test_a_dispatch_mode_sees_the_op_under_its_own_name(layer):
+    inputs = leaves("cpu", (35, 40), (40, 48))
+    expected = gradients(layer, inputs)
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.test.layer: lambda *_, **__: 7}) as counter:
+        torch.testing.assert_close(gradients(layer, inputs), expected)
+    assert counter.get_total_flops() == 7
+    contexts = partial(create_selective_checkpoint_contexts, [layer.overload])
+    selective = partial(checkpoint, layer, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(gradients(selective, inputs), expected)
+
+
+def test_python_records_what_a_runtime_without_the_node_declines(monkeypatch, name):
+    told = []
+    monkeypatch.setattr(runtime.NativeOp, "derive_gradient", lambda *args: told.append(args))
+    op, inputs = define(name, lambda x, w: R.nn.gelu(R.matmul(x, w)), X, W), leaves("cpu", (35, 40), (40, 48))
+    for _ in range(2):
+        torch.testing.assert_close(gradients(op, inputs), gradients(eager_layer, inputs))
+    assert len(told) == 1 and len(saved_by(op, *inputs)) == 3
 
 
 def test_anomaly_mode_names_the_op_and_the_forwards_line(layer):

@@ -71,7 +71,14 @@ def _build(folder: Path) -> dict[str, Any]:
     command += ["-isystem", root / "include", "-isystem", ffi / "include"]
     command += [locate.CSRC / "runtime/runtime.cc", f"-L{root / 'lib'}", f"-L{ffi / 'lib'}"]
     process.announce(f"building the C++ runtime for torch {torch.__version__}; this happens once")
-    process.run([*command, "-lc10", "-ltorch_cpu", "-ltvm_ffi", "-ldl"], folder, "the C++ runtime")
+    command += ["-lc10", "-ltorch_cpu", "-ltvm_ffi", "-ldl"]
+    try:
+        process.run(command, folder, "the C++ runtime")
+    except CompileError as error:
+        if "runtime/gradient.h" not in str(error):
+            raise
+        process.run([*command, "-DTTO_WITHOUT_NODE"], folder, "the C++ runtime")
+        process.announce(f"torch {torch.__version__} has changed its autograd nodes; ours will run in Python")
     return {"torch": locate.torch_build()}
 
 

@@ -80,7 +80,6 @@ Define = Callable[[str, str, Signature, Recipe], Handle]
 
 
 class _Call(threading.local):
-    retried: "Gradient | None" = None  # It has just told the C++ kernel how to record this call.
     result: Any = None  # of the call that is being recorded, for the Function's forward to return
 
 
@@ -100,6 +99,7 @@ class Gradient:
         self.rules = (backward, setup_context)
         self._derived: dict[tuple[Recipe, tuple[str, ...], Saves], Handle | None] = {}
         self._node_name = op.name.replace("::", "_")
+        self._told: set[object] = set()  # the kinds of call that the C++ kernel knows how to record
 
     def dispatch(self, given: Sequence[Any]) -> Any:
         """The op's Python kernel for the Autograd keys."""
@@ -116,13 +116,12 @@ class Gradient:
         binding = op.bind(args)
         is_native = binding.device.type in ("cpu", "cuda") and not any(map(internals.is_wrapped, tensors))
         found = None if self.rules[0] else self._derivation(binding, is_native or _is_traced(binding))
-        if is_native and _call.retried is not self and (found or self.rules[0]):
-            self._install(binding, found)
-            _call.retried = self
-            try:
-                return op.overload(*args)
-            finally:
-                _call.retried = None
+        if is_native and found and found.forward_op is not op.overload and internals.has_dispatch_mode():
+            found = self._derivation(
+                binding, False
+            )  # A FLOP counter or a checkpoint policy knows the op by name.
+        elif is_native and (found or self.rules[0]) and self._tell_native(binding, found):
+            return op.overload(*args)
         result = self._record(args, found)
         # If another thread has redefined the op, the result may be the new one's, with this gradient.
         return result if op.is_current else op.overload(*args)
@@ -142,11 +141,8 @@ class Gradient:
     def install_registered(self, native: runtime.NativeOp) -> None:
         """The C++ kernel then runs every call by itself, and passes the arguments and the results to an op
         that only records them. That op is kept for good, as a call may be on its way."""
-        apply, count, outputs = (
-            self._function.apply,
-            len(self._op.schema.parameters),
-            len(self._op.schema.returns),
-        )
+        apply = self._function.apply
+        count, outputs = len(self._op.schema.parameters), len(self._op.schema.returns)
 
         def record(*values: Any) -> None:
             _call.result = (values[count] if outputs == 1 else values[count:], None)
@@ -185,11 +181,9 @@ class Gradient:
             fills_zeros=len(saving.returns) > 1 and (recipe.is_prebuilt or not may_be_absent(saving)),
         )
 
-    def _install(self, binding: Binding, found: Derivation | None) -> None:
-        if found is None:
-            self._op.with_native(self.install_registered, True)
-            return
-        description = encoding.encode_gradient(
+    def _tell_native(self, binding: Binding, found: Derivation | None) -> bool:
+        """False if the C++ kernel has been told already, and so has declined the call."""
+        description = found and encoding.encode_gradient(
             f"{self._node_name}Backward",
             binding,
             found.saves,
@@ -198,7 +192,14 @@ class Gradient:
             found.backward_op.name(),
             found.fills_zeros,
         )
-        self._op.with_native(lambda native: native.derive_gradient(binding.signature, description), True)
+        if (kind := (binding.signature, description)) in self._told:
+            return False
+        if description is None:
+            self._op.with_native(self.install_registered, True)
+        else:
+            self._op.with_native(lambda native: native.derive_gradient(binding.signature, description), True)
+        self._told.add(kind)
+        return True
 
     def _mutate(self, args: Sequence[Any]) -> Any:
         op = self._op
