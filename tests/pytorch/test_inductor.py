@@ -104,6 +104,14 @@ def test_a_fused_op_rounds_where_its_kernel_does(device, name):
     torch.testing.assert_close(small, (x * 1e-9, F.selu(x * 1e-9)), rtol=1e-5, atol=0)
 
 
+def test_an_op_is_fused_in_a_branch(name):
+    op, x = tto.tvm_op(name, GATE, signature=SIGNATURE), torch.randn(5)
+    compiled = torch.compile(lambda flag: torch.cond(flag, lambda: op(x, x), lambda: x + 1), fullgraph=True)
+    result, calls = run(compiled, torch.tensor(True))
+    torch.testing.assert_close(result, F.silu(x) * x)
+    assert not calls
+
+
 def test_a_condition_that_is_not_proved_is_still_checked(name):
     text = GATE.replace('b: R.Tensor(("n",)', 'b: R.Tensor(("m",)')
     op = tto.tvm_op(name, text, signature="(a: F[n], b: F[m]) -> F[n]")

@@ -34,9 +34,10 @@ def check(name, rows, device):
 
 
 def test_on_the_cpu(name):
-    """Every operator that is fused, and a few calls."""
-    fused = {case.name.partition("/")[0]: case for case in CASES if not case.name.startswith(CALLS)}
-    calls = [case for case in CASES if case.name in ("nn.softmax/-1", "take", "topk", "slice_scatter")]
+    """A case of every operator that is fused both ways, and a few others. Each call costs a build."""
+    both_ways = (case for case in reversed(CASES) if not case.name.startswith(CALLS + CALLED_BACKWARD))
+    fused = {case.name.partition("/")[0]: case for case in both_ways}
+    calls = [case for case in CASES if case.name in ("max/1", "nn.softmax/-1", "slice_scatter")]
     with config.patch(QUICK):
         check(name, [(case, case.dtypes[0]) for case in (*fused.values(), *calls)], "cpu")
 

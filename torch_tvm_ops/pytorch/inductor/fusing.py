@@ -84,7 +84,10 @@ def register(op: Declaration) -> None:
 
     @register_lowering_pattern(CallFunctionVarArgs(op.overload), is_plain, pass_dict=pass_patterns[-1])
     def opened(_: Any, *args: Any, **kwargs: Any) -> Any:
-        op, node = _ops[name], V.graph.current_node
+        op = _ops[name]
+        if any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values())):
+            return op.overload(*args, **kwargs)  # A later pass runs a branch of torch.cond, for its shapes.
+        node = V.graph.current_node
         if (results := _attempt(op, node, complete(name, op.schema, args, kwargs))) is not None:
             return schema.pack(results)
         node.target = op.overload
