@@ -25,13 +25,15 @@ _registered: set[int] = set()  # the ids of overloads, which are never freed
 def register(op: Declaration, binding: Binding) -> None:
     """Called from the fake function, which runs before torch.compile looks into its caches, and again
     before Inductor looks for a lowering."""
-    if "torch._dynamo" in sys.modules:
+    fuses = fusing.knows_this_release()
+    if fuses and "torch._dynamo" in sys.modules:
         fusing.note(op, binding)
     if "torch._inductor.lowering" not in sys.modules or id(op.overload) in _registered:
         return
     _registered.add(id(op.overload))
-    calls.register(op)
     try:
-        fusing.register(op)
+        calls.register(op)
+        if fuses:
+            fusing.register(op)
     except Exception as error:
         warnings.warn(fusing.unexpected(op, error), stacklevel=2)

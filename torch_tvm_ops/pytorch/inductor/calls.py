@@ -32,7 +32,7 @@ def register(op: Declaration) -> None:
 
     @functools.wraps(call)
     def lower(*args: Any, **kwargs: Any) -> Any:
-        node, earlier = V.graph.current_node, len(V.graph.operations)
+        node, earlier = V.graph.current_node, len(getattr(V.graph, "operations", ()))
         values = dict(zip(schema.names, complete(name, schema, args, kwargs), strict=True))
         _copy_what_overlaps(
             schema, values, {**dict(zip(schema.names, node.args, strict=False)), **node.kwargs}

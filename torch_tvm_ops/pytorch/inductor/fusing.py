@@ -29,7 +29,7 @@ from torch_tvm_ops.spec.target import CPU, Target
 if TYPE_CHECKING:
     from torch_tvm_ops.compiler.ir.tensor import Computed, Graph, Tensor
 
-# The releases whose internals this was checked against. Under any other, every op stays a call.
+# The first and the last release whose internals this was checked against. Under others, every op stays a call.
 RELEASES = ((2, 11), (2, 14))
 
 _log = logging.getLogger("torch_tvm_ops")
@@ -47,10 +47,14 @@ class _Plan:
     outputs: "dict[str, Tensor]"
 
 
+def knows_this_release() -> bool:
+    return RELEASES[0] <= tuple(map(int, torch.__version__.split(".")[:2])) <= RELEASES[-1]
+
+
 def unexpected(op: Declaration, error: Exception) -> str:
     return (
         f"{op.name} stays a call under torch.compile, as the Inductor of torch {torch.__version__} "
-        f"did not take its loops ({type(error).__name__}: {error})"
+        f"is not as expected ({type(error).__name__}: {error})"
     )
 
 
@@ -70,9 +74,6 @@ def note(op: Declaration, binding: Binding) -> None:
 
 
 def register(op: Declaration) -> None:
-    release = tuple(map(int, torch.__version__.split(".")[:2]))
-    if not RELEASES[0] <= release <= RELEASES[-1]:
-        return
     from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_lowering_pattern
     from torch._inductor.virtualized import V
