@@ -29,7 +29,7 @@ from torch_tvm_ops.spec.target import CPU, Target
 if TYPE_CHECKING:
     from torch_tvm_ops.compiler.ir.tensor import Computed, Graph, Tensor
 
-# The first and the last release whose internals this was checked against. Under others, every op stays a call.
+# The oldest and newest torch that this was checked against. Outside that range, every op stays a call.
 RELEASES = ((2, 11), (2, 14))
 
 _log = logging.getLogger("torch_tvm_ops")

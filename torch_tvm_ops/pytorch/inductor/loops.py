@@ -27,7 +27,7 @@ from .sizes import Declined, flatten, position, symbolic, unflatten
 
 Parts = list[sympy.Expr]  # the sizes that one of the graph's dimensions has in Inductor, or indices into them
 
-_REDUCTIONS: dict[str, Any] = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 class Loops:
@@ -91,7 +91,7 @@ class Loops:
             raise Declined(f"a reduction by {definition.kind}")
         # Inductor reduces only some dtypes well. A narrower integer wraps around the same afterwards.
         total = torch_dtype(dtypes.widened(definition.dtype)) if dtype.is_floating_point else torch.int64
-        kind = _REDUCTIONS[definition.kind]
+        kind: Any = _REDUCTIONS[definition.kind]
         kind = {"sum": "max", "prod": "min"}.get(kind, kind) if dtype == torch.bool else kind
         over = [self._split(axis.args[0]) for axis in definition.over]
 
