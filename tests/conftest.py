@@ -6,12 +6,13 @@ import re
 import shutil
 import sys
 import tempfile
+import threading
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from torch_tvm_ops.builder import linking
+from torch_tvm_ops.builder import linking, runtime
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +23,7 @@ torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 HAS_GPU = torch.cuda.is_available()
 _numbers = itertools.count()
+SLOW_FOLDERS = ("pytorch", "integration", "deploy", "builder")  # Their tests start Pythons and C++ compilers.
 
 
 def pytest_configure(config):
@@ -33,6 +35,19 @@ def pytest_configure(config):
     os.environ.setdefault("TORCH_TVM_OPS_VERIFY", "1")
     # Else each process that compiles first tries every vector extension, in a new Python for each.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """Builds the runtime while the workers start, as they would all wait for it."""
+    (thread := threading.Thread(target=runtime.path)).start()
+    config.add_cleanup(thread.join)
+
+
+def pytest_collection_modifyitems(items):
+    """The long tests go first, lest one worker run them at the end while the others are idle."""
+    places = {folder: place for place, folder in enumerate(SLOW_FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
 
 
 def pytest_runtest_setup(item):
