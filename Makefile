@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install --quiet
 
 .PHONY: demo test lint
 
@@ -16,11 +17,13 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/.base: pyproject.toml setup.cfg
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+.venv/.base: pyproject.toml setup.cfg | $(BIN)/pip
+	$(INSTALL) '$(TORCH)' --editable .
 	touch $@
 
-.venv/.dev: .venv/.base
-	$(BIN)/pip install --quiet --editable '.[cute,triton,dev]'
-	touch $@
+.venv/.dev: pyproject.toml setup.cfg | $(BIN)/pip
+	$(INSTALL) '$(TORCH)' --editable '.[cute,triton,dev]'
+	touch .venv/.base $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
