@@ -2,15 +2,15 @@
 PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
-INSTALL ?= $(BIN)/pip install --quiet
 
 .PHONY: demo test lint
 
 demo: .venv/.base
 	$(BIN)/python -m examples.demo
 
+# With the logging plugin's handlers on its loggers, torch prints every graph at every step, for nobody.
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal -p no:logging
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,11 +18,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 .venv/.base: pyproject.toml setup.cfg | $(BIN)/pip
-	$(INSTALL) '$(TORCH)' --editable .
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
 	touch $@
 
 .venv/.dev: pyproject.toml setup.cfg | $(BIN)/pip
-	$(INSTALL) '$(TORCH)' --editable '.[cute,triton,dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[cute,triton,dev]'
 	touch .venv/.base $@
 
 $(BIN)/pip:
