@@ -45,9 +45,8 @@ class AutogradKernel final : public c10::OperatorKernel {
     const c10::OperatorHandle* recorder = op.recorder;
     const bool is_plain = std::none_of(arguments.begin(), arguments.end(), is_wrapped);
     const DerivedGradient* derived = is_plain && !recorder ? find(op, arguments.data(), wanted) : nullptr;
-    const bool would_hide_op = derived && derived->forward && *derived->forward != handle;
-    if (!is_plain || !(recorder || derived) || (would_hide_op && keys.has(c10::DispatchKey::Python)))
-      return in_python(handle, stack);
+    const bool would_hide_op = derived && derived->forward && keys.has(c10::DispatchKey::Python);
+    if (!is_plain || !(recorder || derived) || would_hide_op) return in_python(handle, stack);
 
     const c10::SmallVector<c10::IValue, 8> given(arguments.begin(), arguments.end());
     const size_t base = stack->size() - given.size();

@@ -163,6 +163,9 @@ class DerivedBackward final : public torch::autograd::Node {
 
   Gradients apply(Gradients&& grads) override {
     torch::jit::Stack values = unpack();
+    // A second derivative saves them in turn, and the caller may yet change an output.
+    for (size_t i = 0; at::GradMode::is_enabled() && i < slots_.size(); ++i)
+      if (slots_[i].version.enabled() && values[i].isTensor()) values[i] = values[i].toTensor().clone();
     // The op then holds the last references, and frees each tensor after its last use, as a chain of nodes would.
     if (runs_once_) release_variables();
     return compute(gradient_, std::move(values), std::move(grads));

@@ -118,15 +118,31 @@ def test_saved_tensors_are_checked_and_freed(layer, device):
         torch.autograd.grad(loss, x)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("backend", [None, "inductor"])
 def test_a_result_that_is_saved_may_still_be_changed_in_place(backend, device, name):
     op, (x,) = define(name, lambda x: R.cumprod(x, 1), X), leaves(device, (3, 40))
 
-    def changed(x):
-        return op(x).mul_(2)
+    function = torch.compile(lambda x: op(x), backend=backend, fullgraph=True) if backend else op
+    expected = gradients(lambda x: x.cumprod(1) * 2, [x])
+    torch.testing.assert_close(gradients(lambda x: function(x).mul_(2), [x]), expected)
 
-    function = torch.compile(changed, backend=backend, fullgraph=True) if backend else changed
-    torch.testing.assert_close(gradients(function, [x]), gradients(lambda x: x.cumprod(1) * 2, [x]))
+
+def test_a_changed_result_spoils_no_later_derivative(name):
+    def both(x):
+        return (products := emit(R.cumprod(x, 1))), R.tanh(products)
+
+    op, (x,) = define(name, both, X), leaves("cpu", (3, 40))
+    (expected,) = torch.autograd.grad(x.cumprod(1).tanh().sum(), x, create_graph=True)
+
+    products, result = op(x)
+    (first,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+    products.mul_(2)
+    torch.testing.assert_close(*(torch.autograd.grad(g.square().sum(), x) for g in (first, expected)))
+
+    products, result = op(x)
+    products.mul_(2)
+    define(name, lambda x: (R.exp(x), R.sin(x)), X)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], expected)
 
 
 def test_hooks_and_checkpoints(layer, device):
@@ -155,7 +171,7 @@ def test_a_dispatch_mode_sees_the_op_under_its_own_name(layer):
 
 def test_python_records_what_a_runtime_without_the_node_declines(monkeypatch, name):
     told = []
-    monkeypatch.setattr(runtime.NativeOp, "derive_gradient", lambda *args: told.append(args))
+    monkeypatch.setattr(runtime.NativeOp, "derive_gradient", lambda *_, **what: told.append(what))
     op, inputs = define(name, lambda x, w: R.nn.gelu(R.matmul(x, w)), X, W), leaves("cpu", (35, 40), (40, 48))
     for _ in range(2):
         torch.testing.assert_close(gradients(op, inputs), gradients(eager_layer, inputs))

@@ -58,8 +58,9 @@ class Recipe:
         """The arguments to ask `backward` for, when these are wanted."""
         return wanted
 
-    def saves(self, binding: Binding, wanted: tuple[str, ...]) -> Saves:
-        """What is best saved for the backward, in calls with these dtypes and specialised values."""
+    def saves(self, binding: Binding, wanted: tuple[str, ...], may_share_outputs: bool) -> Saves:
+        """What is best saved for the backward, in calls with these dtypes and specialised values.
+        Unless it `may_share_outputs` with the caller, one that it needs is saved as a copy."""
         return ARGUMENTS
 
     def saving(self, forward: Signature, saves: Saves) -> "Recipe":

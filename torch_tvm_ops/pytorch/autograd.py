@@ -7,17 +7,20 @@ the rest with an autograd.Function: those of torch.func, of tensor subclasses an
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
 
-from torch_tvm_ops.builder import encoding, runtime
+from torch_tvm_ops.builder import runtime
 from torch_tvm_ops.builder.family import Member
 from torch_tvm_ops.builder.recipe import Recipe
+from torch_tvm_ops.builder.variant import identity
 from torch_tvm_ops.spec.binding import Binding, complete
+from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves, backward_signature, may_be_absent, saving_signature
 from torch_tvm_ops.spec.signature import Signature
+from torch_tvm_ops.spec.target import CPU
 
 from . import derivation, internals, schema
 from .declaration import Declaration
@@ -98,6 +101,7 @@ class Gradient:
         self._op, self._define = op, define
         self.rules = (backward, setup_context)
         self._derived: dict[tuple[Recipe, tuple[str, ...], Saves], Handle | None] = {}
+        self._chosen: dict[object, Saves] = {}
         self._node_name = op.name.replace("::", "_")
         self._told: set[object] = set()  # the kinds of call that the C++ kernel knows how to record
 
@@ -114,14 +118,10 @@ class Gradient:
         if op.schema.mutates:
             return self._mutate(args)
         binding = op.bind(args)
-        is_native = binding.device.type in ("cpu", "cuda") and not any(map(internals.is_wrapped, tensors))
-        found = None if self.rules[0] else self._derivation(binding, is_native or _is_traced(binding))
-        if is_native and found and found.forward_op is not op.overload and internals.has_dispatch_mode():
-            found = self._derivation(
-                binding, False
-            )  # A FLOP counter or a checkpoint policy knows the op by name.
-        elif is_native and (found or self.rules[0]) and self._tell_native(binding, found):
+        is_plain = binding.device.type in ("cpu", "cuda") and not any(map(internals.is_wrapped, tensors))
+        if is_plain and self._tell_native(binding):
             return op.overload(*args)
+        found = None if self.rules[0] else self._derivation(binding, self._saves(binding))
         result = self._record(args, found)
         # If another thread has redefined the op, the result may be the new one's, with this gradient.
         return result if op.is_current else op.overload(*args)
@@ -158,47 +158,72 @@ class Gradient:
         handle._definition.gradient_of = self._op.name
         return handle
 
-    def _derivation(self, binding: Binding, may_choose: bool) -> Derivation | None:
+    def _wanted(self, binding: Binding) -> tuple[Member, tuple[str, ...]]:
+        member = self._op.member(list(binding.arguments.values()))
+        needed = tuple(name for name, arg in binding.arguments.items() if _requires_grad(arg))
+        return member, member.recipe.gradients(needed)
+
+    def _best_saves(self, binding: Binding, may_share_outputs: bool) -> Saves:
+        member, wanted = self._wanted(binding)
+        key = (member.recipe, repr(identity(Case(binding, CPU))), wanted, may_share_outputs)
+        if key not in self._chosen:
+            with internals.outside_tracing():
+                self._chosen[key] = member.recipe.saves(binding, wanted, may_share_outputs)
+        return self._chosen[key]
+
+    def _saves(self, binding: Binding) -> Saves:
+        """For a call that Python records. Saving values puts another op in this one's place, which will not
+        do where it is known by name: to vmap's and DTensor's rules, a FLOP counter, a checkpoint's policy."""
+        wrapped = [
+            a for a in binding.arguments.values() if isinstance(a, torch.Tensor) and internals.is_wrapped(a)
+        ]
+        is_concrete = all(type(binding.values[name]) is int for name in binding.signature.specialize)
+        if not is_concrete or not all(map(internals.is_traced, wrapped)):
+            return ARGUMENTS
+        # Only the C++ node can tell that the caller has changed an output, and compute it again.
+        saves = self._best_saves(binding, may_share_outputs=False)
+        return ARGUMENTS if saves.values and not wrapped and internals.has_dispatch_mode() else saves
+
+    def _derivation(self, binding: Binding, saves: Saves) -> Derivation | None:
         """Its ops are defined now and not in the backward: a graph from torch.compile's cache names them
         without tracing the backward again."""
-        forward, recipe = member = self._op.member(list(binding.arguments.values()))
-        needed = [name if _requires_grad(arg) else None for name, arg in binding.arguments.items()]
-        wanted = recipe.gradients(tuple(filter(None, needed)))
-        with internals.outside_tracing():
-            saves = recipe.saves(binding, wanted) if may_choose else ARGUMENTS
+        member, wanted = self._wanted(binding)
         if (backward := self.derived(wanted, member, saves)) is None:
             return None
-        saving, runs = saving_signature(forward, saves), self._op
-        if saving.returns != forward.returns:
+        (forward, recipe), runs = member, self._op
+        saving = saving_signature(forward, saves)
+        if saves.values:
             runs = self._serving("forward", saving, recipe.saving(forward, saves))._definition
         return Derivation(
             saves,
             runs.overload,
             backward._definition.overload,
-            places=tuple(None if name is None else wanted.index(name) for name in needed),
+            places=tuple(
+                wanted.index(n) if _requires_grad(a) else None for n, a in binding.arguments.items()
+            ),
             unread=tuple(name in saves.unread for name in binding.arguments),
             # A bundle's backward was built with every output's gradient.
             fills_zeros=len(saving.returns) > 1 and (recipe.is_prebuilt or not may_be_absent(saving)),
         )
 
-    def _tell_native(self, binding: Binding, found: Derivation | None) -> bool:
-        """False if the C++ kernel has been told already, and so has declined the call."""
-        description = found and encoding.encode_gradient(
-            f"{self._node_name}Backward",
-            binding,
-            found.saves,
-            found.places,
-            found.forward_op.name(),
-            found.backward_op.name(),
-            found.fills_zeros,
-        )
-        if (kind := (binding.signature, description)) in self._told:
+    def _tell_native(self, binding: Binding) -> bool:
+        """Tells the C++ kernel how to record such a call. False if there is no way, or if it has been told
+        already, and so has declined this one."""
+        description = b""
+        tell: Callable[[runtime.NativeOp], None] = self.install_registered
+        if self.rules[0] is None:
+            if (
+                found := self._derivation(binding, self._best_saves(binding, may_share_outputs=True))
+            ) is None:
+                return False
+            description = found.encode(f"{self._node_name}Backward", binding)
+            tell = partial(
+                runtime.NativeOp.derive_gradient, signature=binding.signature, description=description
+            )
+        if (binding.signature, description) in self._told:
             return False
-        if description is None:
-            self._op.with_native(self.install_registered, True)
-        else:
-            self._op.with_native(lambda native: native.derive_gradient(binding.signature, description), True)
-        self._told.add(kind)
+        self._op.with_native(tell, True)
+        self._told.add((binding.signature, description))
         return True
 
     def _mutate(self, args: Sequence[Any]) -> Any:
@@ -227,10 +252,7 @@ class Gradient:
             result = self._function.apply(*args)
         if found is None or not found.saves.values:
             return result
-        # The caller may change an output in place, so one that is saved is a copy, which Inductor drops.
-        saved = [value.position for value in found.saves.values]
-        outputs = schema.unpack(result)[: len(self._op.schema.returns)]
-        return schema.pack([y.clone() if position in saved else y for position, y in enumerate(outputs)])
+        return schema.pack(result[: len(self._op.schema.returns)])
 
     @cached_property
     def _function(self) -> Any:
@@ -262,13 +284,6 @@ class Gradient:
 
         backward = derived_backward if registered is None else registered_backward
         return internals.single_level_function(self._node_name, forward, backward)
-
-
-def _is_traced(binding: Binding) -> bool:
-    """Under torch.func and for a subclass such as DTensor, the op must run as itself, for its rules' sake."""
-    tensors = (arg for arg in binding.arguments.values() if isinstance(arg, torch.Tensor))
-    is_concrete = all(type(binding.values[name]) is int for name in binding.signature.specialize)
-    return is_concrete and all(internals.is_traced(t) or not internals.is_wrapped(t) for t in tensors)
 
 
 def _completed(name: str, count: int, ctx: Any, grads: Any) -> tuple[Any, ...]:

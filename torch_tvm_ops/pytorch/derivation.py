@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_tvm_ops.builder.encoding import encode_gradient
+from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.gradient import Saves
 
 from . import schema
@@ -21,6 +23,10 @@ class Derivation:
     places: tuple[int | None, ...]  # for each argument, which of the backward's results is its gradient
     unread: tuple[bool, ...]  # for each argument
     fills_zeros: bool  # The backward needs a gradient for every result, used or not.
+
+    def encode(self, node_name: str, binding: Binding) -> bytes:
+        names = self.forward_op.name(), self.backward_op.name()
+        return encode_gradient(node_name, binding, self.saves, self.places, *names, self.fills_zeros)
 
     def save(self, ctx: Any, args: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
         ctx.set_materialize_grads(self.fills_zeros)

@@ -71,8 +71,8 @@ class _Tuned(_WithSettings):
     def takes_strides(self, case: Case) -> bool:
         return self._plain.takes_strides(case)
 
-    def saves(self, binding: Binding, wanted: tuple[str, ...]) -> Saves:
-        return self._plain.saves(binding, wanted)
+    def saves(self, binding: Binding, wanted: tuple[str, ...], may_share_outputs: bool) -> Saves:
+        return self._plain.saves(binding, wanted, may_share_outputs)
 
     def saving(self, forward: Signature, saves: Saves) -> Recipe:
         return _Tuned(self._plain.saving(forward, saves))

@@ -31,7 +31,7 @@ class GraphRecipe(Recipe):
         """Raises NoGradient if it turns out to have none."""
         raise NotImplementedError
 
-    def saves(self, binding: Binding, wanted: tuple[str, ...]) -> Saves:
+    def saves(self, binding: Binding, wanted: tuple[str, ...], may_share_outputs: bool) -> Saves:
         """It is kept in the cache, so that training from a warm one needs no TVM."""
         case = Case(binding, CPU, general=True)
 
@@ -39,16 +39,15 @@ class GraphRecipe(Recipe):
             from .derived_graphs import choose_saves
 
             try:
-                return _to_json(choose_saves(self.graph, wanted, case))
+                return _to_json(choose_saves(self.graph, wanted, case, may_share_outputs))
             except (NoGradient, CompileError):  # If it is needed, the build that meets it again reports it.
                 return _to_json(ARGUMENTS)
 
         with locks.compiler:
             with following_imports():
                 content = self.content(case)
-            key = digest(
-                "saves", locate.tool_versions(), repr(case.signature), identity(case), content, wanted
-            )
+            kind = (repr(case.signature), identity(case), wanted, may_share_outputs)
+            key = digest("saves", locate.tool_versions(), content, kind)
             return _from_json(cache.obtain(key, choose).facts)
 
     def saving(self, forward: Signature, saves: Saves) -> Recipe:

@@ -95,7 +95,7 @@ def _read(graph: Graph) -> set[str]:
     return {tensor.name for tensor in graph.tensors() if isinstance(tensor, Input)}
 
 
-def choose_saves(lower: Lower, wanted: Sequence[str], case: Case) -> Saves:
+def choose_saves(lower: Lower, wanted: Sequence[str], case: Case, may_share_outputs: bool) -> Saves:
     """Offers the backward everything that is costly, and keeps what it reads."""
     forward = case.signature
     graph = lower(case, landmarks := Landmarks())
@@ -139,4 +139,4 @@ def choose_saves(lower: Lower, wanted: Sequence[str], case: Case) -> Saves:
     if labels or offered:
         unread = reading(saving(labels, False), uses_saved_results=True)[1]
     # If the caller changes an output that is saved, it is computed again, which takes every argument.
-    return replace(saving(labels, shares_outputs=not unread), unread=unread)
+    return replace(saving(labels, shares_outputs=may_share_outputs and not unread), unread=unread)

@@ -158,8 +158,8 @@ class FunctionRecipe(GraphRecipe):
             self._batch_dims[key] = proved
         return self._batch_dims[key]
 
-    def saves(self, binding: Binding, wanted: tuple[str, ...]) -> Saves:
-        return super().saves(binding, wanted) if self._source.may_be_relax else ARGUMENTS
+    def saves(self, binding: Binding, wanted: tuple[str, ...], may_share_outputs: bool) -> Saves:
+        return super().saves(binding, wanted, may_share_outputs) if self._source.may_be_relax else ARGUMENTS
 
     def backward(
         self, forward: Signature, wanted: tuple[str, ...], saves: Saves = ARGUMENTS
