@@ -188,7 +188,7 @@ class DerivedBackward final : public torch::autograd::Node {
     stack.resize(first_grad + grads.size());
     for (size_t i = first_grad; i < stack.size(); ++i) {
       at::Tensor& grad = grads[i - first_grad];
-      if (grad.defined()) stack[i] = std::move(grad);
+      if (grad.defined()) stack[i] = grad.layout() == c10::kStrided ? std::move(grad) : grad.to_dense();
       else if (gradient.fills_zeros) stack[i] = at::zeros_symint(stack[i].toSymIntVector(), options(i));
     }
     gradient.backward.callBoxed(stack);

@@ -85,23 +85,45 @@ def test_a_fused_op_rounds_where_its_kernel_does(device, name):
         define(f"{name}_given", lambda a: R.astype(a, "float32"), half),
         define(f"{name}_quotient", R.divide, single, single),
         define(f"{name}_small", lambda x: (R.atanh(x), R.nn.selu(x)), single),
+        define(f"{name}_extreme", lambda x: (R.erf(x), R.sinh(x), R.acosh(x), R.mod(x, R.erf(x))), single),
         define(
             f"{name}_table", lambda x: x * relax.const([1.5, -2.0, 7.0], "float32"), (("n", 3), torch.float32)
         ),
     ]
 
     def model(a, b, x, y):
-        inside, given, quotient, small, table = ops
-        return inside(a, b), given(a + b), quotient(x, y), table(x.view(-1, 3)), small(x * 1e-9)
+        inside, given, quotient, small, extreme, table = ops
+        return inside(a, b), given(a + b), quotient(x, y), table(x.view(-1, 3)), small(x * 1e-9), extreme(far)
 
     x, y = torch.randn(2, 99, device=device)
-    a, b = (x * 100).bfloat16(), y.bfloat16()
+    a, b, far = (x * 100).bfloat16(), y.bfloat16(), x.new_tensor([1e-8, 89, 3e38]).repeat(33)
     with config.patch({"cpp.simdlen": None, "cpp_cache_precompile_headers": False}):
-        (*exact, small), calls = run(torch.compile(model, fullgraph=True), a, b, x, y)
+        (*exact, small, extreme), calls = run(torch.compile(model, fullgraph=True), a, b, x, y)
     expected = [(a + b) - a, (a + b).float(), x / y, x.view(-1, 3) * x.new_tensor([1.5, -2, 7])]
     assert not calls and not torch.equal(exact[0], b)
     torch.testing.assert_close(exact, expected, rtol=0, atol=0)
     torch.testing.assert_close(small, (x * 1e-9, F.selu(x * 1e-9)), rtol=1e-5, atol=0)
+    torch.testing.assert_close(extreme[:3], ops[4](far)[:3], rtol=1e-5, atol=0, equal_nan=True)
+    assert extreme[3].isfinite().all()
+
+
+def test_a_fused_op_does_not_read_what_a_neighbour_writes_in_place(device, name):
+    rows = (("n", "d"), torch.float32)
+    flip, negative = define(f"{name}_flip", lambda x: R.flip(x, 0), rows), define(name, R.negative, rows)
+
+    def shift(x, y, z, w):
+        x[1:].copy_(negative(x)[:-1])
+        y[1:].copy_(negative(y * 2)[:-1])
+        torch._foreach_add_([z], [flip(z)])
+        product = w @ w
+        product[1:].copy_(negative(product)[:-1])
+        return product @ w
+
+    found = [torch.randn(20, 20, device=device) for _ in range(4)]
+    expected = [tensor.clone() for tensor in found]
+    result, calls = run(torch.compile(shift, fullgraph=True), *found)
+    torch.testing.assert_close([result, *found], [shift(*expected), *expected], rtol=1e-4, atol=1e-4)
+    assert not calls
 
 
 def test_an_op_is_fused_in_a_branch(name):

@@ -145,6 +145,12 @@ def test_a_changed_result_spoils_no_later_derivative(name):
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], expected)
 
 
+def test_a_sparse_gradient_is_made_dense(layer):
+    inputs, rows = leaves("cpu", (35, 40), (40, 48)), torch.tensor([0, 3, 0])
+    found = gradients(lambda *args: F.embedding(rows, layer(*args), sparse=True), inputs)
+    torch.testing.assert_close(found, gradients(lambda *args: eager_layer(*args)[rows], inputs))
+
+
 def test_hooks_and_checkpoints(layer, device):
     inputs = leaves(device, (35, 40), (40, 48))
     expected = gradients(eager_layer, inputs)

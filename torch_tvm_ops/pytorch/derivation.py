@@ -50,5 +50,6 @@ def backward(ctx: Any, grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tens
             args[position] = torch.empty((), dtype=blank[1], device=given[0].device).expand(blank[0])
         elif scalar is not None:
             args[position] = scalar
-    results = schema.unpack(ctx.backward_op(*args, *(None if g is None else g.contiguous() for g in grads)))
+    args += [None if g is None else (g.to_dense() if g.is_sparse else g).contiguous() for g in grads]
+    results = schema.unpack(ctx.backward_op(*args))
     return tuple(None if place is None else results[place] for place in ctx.places)

@@ -6,6 +6,7 @@
 | loops.py | A graph's tensors as Inductor's `Pointwise` and `Reduction` |
 | elements.py | A graph's expressions as Inductor's `ops` |
 | sizes.py | A graph's sizes as torch's symbolic ones |
+| overwrites.py | Which results must be stored before the graph changes what they come from |
 | calls.py | A call that stays |
 
 All of this stands on torch's private interfaces, and an op works without any of it.

@@ -32,6 +32,8 @@ _NAMES = {name: name for name in _SAME} | {
     "max": "maximum", "min": "minimum", "rint": "round", "fabs": "abs", "select": "where",
     "shl": "bitwise_left_shift", "shr": "bitwise_right_shift",
 }  # fmt: skip
+# In float32, Inductor's vector code for the CPU loses digits of these near 0, or overflows on the way.
+_WIDER_ON_THE_CPU = ("erf", "sinh", "cosh", "asinh", "acosh", "fmod")
 
 Value = Any  # whatever the handler behind `ops` gives
 
@@ -84,7 +86,10 @@ class Elements:
             return getattr(ops, f"{'logical' if node.dtype == 'bool' else 'bitwise'}_{node.op}")(*args)
         if node.op not in _NAMES or any(arg.dtype == INDEX for arg in node.args):
             raise Declined(f"a node of the kind {node.op!r}")
-        return getattr(ops, _NAMES[node.op])(*args)
+        function = getattr(ops, _NAMES[node.op])
+        if node.op in _WIDER_ON_THE_CPU and node.dtype == "float32" and not self._on_gpu:
+            return ops.to_dtype(function(*(ops.to_dtype(arg, torch.float64) for arg in args)), torch.float32)
+        return function(*args)
 
     def _const(self, node: Node) -> Value:
         return constant(node.attr, node.dtype)

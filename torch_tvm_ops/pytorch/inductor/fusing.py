@@ -100,6 +100,7 @@ def _attempt(op: Declaration, node: torch.fx.Node, arguments: Sequence[Any] | No
     it only decides."""
     try:
         from .loops import Loops
+        from .overwrites import is_input_overwritten
         from .sizes import Declined
 
         try:
@@ -110,7 +111,10 @@ def _attempt(op: Declaration, node: torch.fx.Node, arguments: Sequence[Any] | No
             if arguments is None:
                 return []
             loops = Loops(plan.graph, binding, dict(zip(op.schema.names, arguments, strict=True)))
-            return loops.lower(plan.definitions, plan.outputs)
+            results = loops.lower(plan.definitions, plan.outputs)
+            for result in results if is_input_overwritten(node) else ():
+                result.realize()
+            return results
         except Declined as why:
             _log.info("%s stays a call under torch.compile: it has %s", op.name, why)
     except Exception as error:
