@@ -141,6 +141,7 @@ def main() -> bool:
             f"{label} / torch.add", eager[label] / eager["torch.add"], 1.05 if label == "vector_add" else 1.10
         )
         for label in own
+        if DEVICE == "cuda"  # With no launch to make up for it, the way through `torch.ops` costs more.
     ]
     return all([*results, report("vector_add / custom_op", eager["vector_add"] / eager["custom_op"], 0.5)])
 

@@ -70,7 +70,7 @@ def main() -> bool:
             )
         for step in (*steps.values(), *steps.values()):  # Builds and compiles.
             step()
-        times = wall_times(steps, calls, rounds=41 if options.compile else 11)  # Compiled, they are close.
+        times = wall_times(steps, calls, rounds=101 if options.compile else 11)  # Compiled, they are close.
         print(
             f"{part}:",
             ", ".join(

@@ -78,9 +78,11 @@ def name(request):
 
 @pytest.fixture
 def quick_linker(monkeypatch):
-    """For tables of small ops, which would spend a third of their time in the system's linker."""
+    """For tables of small ops, which would spend a third of their time in the system's linker. It need
+    not read the C and C++ libraries either, since torch has loaded them for the whole process."""
     if shutil.which("ld.gold"):
-        monkeypatch.setattr(linking, "FLAGS", (*linking.FLAGS, "-fuse-ld=gold", "-fno-use-linker-plugin"))
+        quick = ("-fuse-ld=gold", "-fno-use-linker-plugin", "-nodefaultlibs")
+        monkeypatch.setattr(linking, "FLAGS", (*linking.FLAGS, *quick))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -60,7 +60,8 @@ def check_table(name, rows, device):
 
     def step():
         results = list(map(as_tuple, table(inputs)))
-        weights = [[torch.randn_like(y) for y in ys if y.is_floating_point()] for ys in results]
+        # Around 0, their sums would cancel and leave only rounding to compare.
+        weights = [[torch.randn_like(y) + 1 for y in ys if y.is_floating_point()] for ys in results]
         floats = (y for ys in results for y in ys if y.is_floating_point())
         pairs = zip(floats, (w for ws in weights for w in ws), strict=True)
         if used := [(y, w) for y, w in pairs if y.requires_grad]:

@@ -1,22 +1,18 @@
 """Compiles an op's host code, and links it with its machine code into one library."""
 
-import contextlib
 import functools
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-
-from torch_tvm_ops.errors import CompileError
 
 from . import locate, process
 
 FLAGS = ("-O1", "-pipe", "-fPIC", "-fvisibility=hidden")
 _NUMERICS = "kernels/numerics.h"
 # The functions that CPU kernels call by name, such as tto_to_bfloat16, take longer to compile than most
-# ops' host code. So that sees them as `static inline`, and pays only for those that it calls itself.
+# ops' host code, so a process does it once. The host code sees them as `static inline`, and pays only for
+# those that it calls itself.
 _NUMERICS_CODE = f'#include <stdint.h>\n#undef TTO_FUNCTION\n#include "{_NUMERICS}"\n'
-# Reading the C++ library's symbols is a third of the linker's work. `-z defs` fails if one was needed.
-_ONLY_C_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc", "-Wl,-z,defs")
 
 
 def link(
@@ -37,7 +33,7 @@ def link(
         objects = [*objects, _object(compiler, _NUMERICS_CODE)]
     parts = {f"part{i}.o": data for i, data in enumerate(objects)}
     inputs = {f"blob{i}": data for i, data in enumerate(blobs)} | parts
-    if blobs or flags:
+    if blobs or flags:  # Its object then depends on more than its text.
         inputs["host.c"], host = host_code.encode(), ["-x", "c", "host.c", "-x", "none"]
     else:
         inputs["host.o"], host = _object(compiler, host_code), ["host.o"]
@@ -45,17 +41,9 @@ def link(
         (folder / name).write_bytes(data)
     command = [*compiler, "-shared", "-o", library.name, *host, *parts]
     command += ["-Wl,--as-needed,-Bsymbolic,-z,noexecstack", *flags, f"-L{ffi / 'lib'}", "-ltvm_ffi"]
-    if flags or not _links_as_c(command, folder):
-        process.run(command, folder, "the op's host code")
+    process.run(command, folder, "the op's host code")
     for name in inputs:
         (folder / name).unlink()
-
-
-def _links_as_c(command: Sequence[str], folder: Path) -> bool:
-    with contextlib.suppress(CompileError):
-        process.run([*command, *_ONLY_C_LIBRARIES], folder, "the op's host code")
-        return True
-    return False
 
 
 @functools.lru_cache(maxsize=512)
