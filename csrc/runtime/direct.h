@@ -1,6 +1,6 @@
 // A Python function that calls one op through the dispatcher, for the graphs that Inductor compiles.
 //
-// A third of what `torch.ops` costs goes to matching arguments of any kind to the schema. A compiled graph
+// `torch.ops` matches arguments of any kind to the schema, which takes a few tenths of a µs. A compiled graph
 // gives them all, in order, so they need only be read. pytorch/direct.py hands over the few functions of
 // Python and of torch's bindings that this takes, so that the runtime needs neither's headers.
 #pragma once

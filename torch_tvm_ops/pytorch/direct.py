@@ -2,7 +2,7 @@
 
 It is a copy of the op's overload, so pausing.py holds its calls back like any others. Once the C++ runtime
 is loaded, the function behind it is the one in csrc/runtime/direct.h, which takes every argument by
-position and goes to the dispatcher at a fraction of the cost.
+position, and so need not match them to the schema.
 """
 
 import ctypes
