@@ -24,6 +24,7 @@ LAYERS = [
     "compiler",
     "frontends.text",
     "frontends.launch",
+    "frontends.graphs",
     "frontends.cuda",
     "frontends.cute",
     "frontends.triton",

@@ -82,7 +82,7 @@ struct DerivedGradient {
   }
 
   std::string name;         // of its autograd node
-  uint64_t wanted;          // a bit for each of those arguments
+  uint64_t wanted;          // a bit for each argument that requires a gradient
   std::vector<Number> key;  // as Frame::key
   c10::OperatorHandle backward;
   size_t num_arguments;

@@ -155,7 +155,8 @@ class DerivedBackward final : public torch::autograd::Node {
     for (size_t i = 0; i < slots_.size(); ++i) {
       const Slot& slot = slots_[i];
       if (slot.holds == Slot::Holds::kShape) values.emplace_back(slot.shape);
-      else if (slot.holds == Slot::Holds::kScalar || slot.is_stale()) values.push_back(slot.scalar);
+      else if (slot.holds == Slot::Holds::kScalar) values.push_back(slot.scalar);
+      else if (slot.is_stale()) values.emplace_back();
       else values.emplace_back(slot.tensor.unpack(i < gradient_.num_arguments ? nullptr : getptr()));
     }
     return values;
@@ -171,6 +172,9 @@ class DerivedBackward final : public torch::autograd::Node {
     return compute(gradient_, std::move(values), std::move(grads));
   }
 
+  // Turns the slots' values into the backward op's arguments, in place, and calls it:
+  //   arguments (an unread one as its shape), saved values (a stale one as None), with `fills_zeros` the results' shapes
+  //   arguments,                              saved values,                       the results' gradients
   static Gradients compute(const DerivedGradient& gradient, torch::jit::Stack stack, Gradients grads) {
     Gradients results(gradient.places.size());
     const auto given = std::find_if(grads.begin(), grads.end(), [](const at::Tensor& g) { return g.defined(); });

@@ -116,7 +116,7 @@ void* tto_meet_python(const tto::Python* python) {
 }
 
 void* tto_find(const char* name) {
-  return reported([&] { return new c10::OperatorHandle(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")); });
+  return reported([&] { return new c10::OperatorHandle(tto::find_operator(name)); });
 }
 
 }  // extern "C"

@@ -57,6 +57,12 @@ def results(function, inputs, seed):
     return [t.double() for t in (output, *torch.autograd.grad(output, inputs[:3], seed.to(output.dtype)))]
 
 
+def fused_kernels(function, inputs, seed):
+    with profile(activities=[ProfilerActivity.CPU]) as recording:
+        results(function, inputs, seed)
+    return [e.name for e in recording.events() if e.name.startswith("aten::_scaled") and "math" not in e.name]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("device", "dtype", "backend"), KERNELS)
 def test_each_kernel_gives_torchs_gradient(device, dtype, backend, kind, name):
@@ -70,6 +76,8 @@ def test_each_kernel_gives_torchs_gradient(device, dtype, backend, kind, name):
         expected = results(KINDS[kind][1], [t.double() for t in inputs], seed)
         with sdpa_kernel(choice, set_priority=True) if choice else contextlib.nullcontext():
             found = results(op, inputs, seed)
+            if (n, m, h, g, d) == SIZES[0]:
+                assert fused_kernels(op, inputs, seed) == fused_kernels(KINDS[kind][1], inputs, seed)
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 

@@ -22,7 +22,7 @@ CALLS = (
     "dynamic_strided_slice", "tensor_to_shape", "sort", "argsort", "topk", "bucketize", "nonzero", "unique",
 )  # fmt: skip
 # Fused operators whose backward is a call.
-CALLED_BACKWARD = ("max/", "min", "einsum/ii", "strided_slice", "nn.pad/re")
+CALLED_BACKWARD = ("max/", "min/", "einsum/ii", "strided_slice", "nn.pad/re")
 GPU_PARTS = 12
 
 

@@ -21,6 +21,7 @@ from torch_tvm_ops.builder import runtime
 pytestmark = pytest.mark.usefixtures("quick_linker")
 F64 = torch.float64
 X, W = (("n", 40), F64), ((40, 48), F64)
+ANY_SIZES = "(x: float64[n, k], w: float64[j, m]) -> float64[n, m]"
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +123,9 @@ def test_saved_tensors_are_checked_and_freed(layer, device):
 def test_a_result_that_is_saved_may_still_be_changed_in_place(backend, device, name):
     op, (x,) = define(name, lambda x: R.cumprod(x, 1), X), leaves(device, (3, 40))
 
+    outputs = []
+    saved = saved_by(lambda: outputs.append(op(x)))
+    assert outputs[0].data_ptr() in [tensor.data_ptr() for tensor in saved]
     function = torch.compile(lambda x: op(x), backend=backend, fullgraph=True) if backend else op
     expected = gradients(lambda x: x.cumprod(1) * 2, [x])
     torch.testing.assert_close(gradients(lambda x: function(x).mul_(2), [x]), expected)
@@ -177,11 +181,20 @@ def test_a_dispatch_mode_sees_the_op_under_its_own_name(layer):
 
 def test_python_records_what_a_runtime_without_the_node_declines(monkeypatch, name):
     told = []
-    monkeypatch.setattr(runtime.NativeOp, "derive_gradient", lambda *_, **what: told.append(what))
+    monkeypatch.setattr(runtime.NativeOp, "derive_gradient", lambda *args: told.append(args))
     op, inputs = define(name, lambda x, w: R.nn.gelu(R.matmul(x, w)), X, W), leaves("cpu", (35, 40), (40, 48))
     for _ in range(2):
         torch.testing.assert_close(gradients(op, inputs), gradients(eager_layer, inputs))
     assert len(told) == 1 and len(saved_by(op, *inputs)) == 3
+
+
+def test_a_wrong_call_names_the_op_while_it_saves(name):
+    op = define(
+        name, lambda x, w: R.tanh(R.matmul(x, w)), (("n", "k"), F64), (("j", "m"), F64), signature=ANY_SIZES
+    )
+    op(*leaves("cpu", (35, 40), (40, 48)))
+    with pytest.raises(RuntimeError, match=f"^{name}"):
+        op(*leaves("cpu", (35, 40), (41, 48)))
 
 
 def test_anomaly_mode_names_the_op_and_the_forwards_line(layer):

@@ -192,7 +192,7 @@ for axis in (None, 0, 1, -1, (0, 2)):
         dtypes=kinds,
     )
 case("max/special", partial(R.max, axis=1), partial(torch.amax, dim=1), SPECIAL, differentiable=False)
-case("min", partial(R.min, axis=1), partial(torch.amin, dim=1), CUBE, dtypes=ALL)
+case("min/1", partial(R.min, axis=1), partial(torch.amin, dim=1), CUBE, dtypes=ALL)
 case("prod", partial(R.prod, axis=1), lambda x: x.prod(1).to(x.dtype), M, dtypes=NUMBERS)
 case("mean", partial(R.mean, axis=(1, 2)), partial(torch.mean, dim=(1, 2)), CUBE)
 # A large mean defeats a one-pass formula. It costs torch digits too, so the reference subtracts it, exactly.

@@ -9,7 +9,7 @@ import functools
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -71,14 +71,14 @@ def _build(folder: Path) -> dict[str, Any]:
     command += ["-isystem", root / "include", "-isystem", ffi / "include"]
     command += [locate.CSRC / "runtime/runtime.cc", f"-L{root / 'lib'}", f"-L{ffi / 'lib'}"]
     process.announce(f"building the C++ runtime for torch {torch.__version__}; this happens once")
-    command += ["-lc10", "-ltorch_cpu", "-ltvm_ffi", "-ldl"]
+    command += ["-lc10", "-ltorch_cpu", "-ltvm_ffi", "-ldl", "-Wl,-z,defs"]
     try:
         process.run(command, folder, "the C++ runtime")
-    except CompileError as error:
-        if "runtime/gradient.h" not in str(error):
-            raise
+    except CompileError:  # See csrc/runtime/autograd.h. Any other cause stops this too.
         process.run([*command, "-DTTO_WITHOUT_NODE"], folder, "the C++ runtime")
-        process.announce(f"torch {torch.__version__} has changed its autograd nodes; ours will run in Python")
+        process.announce(
+            f"our autograd node does not build with torch {torch.__version__}; it will run in Python"
+        )
     return {"torch": locate.torch_build()}
 
 
@@ -128,11 +128,17 @@ def _preload(name: str) -> None:
         _open(folder / "libtvm_runtime_cuda.so")
 
 
+class Voice(NamedTuple):
+    """How the C++ kernel reports on an op."""
+
+    name: str
+    warns_of_copies: bool
+
+
 class NativeOp:
     """A name's C++ kernels, which stay in the dispatcher for good. Use it under locks.registration."""
 
     def __init__(self, name: str, schema: Schema) -> None:
-        self._name = name
         self._declare(schema)
         self._current = _call("tto_register", self._op, *name.encode().split(b"::"))
 
@@ -146,7 +152,9 @@ class NativeOp:
         self._signatures: dict[Signature, ctypes.c_void_p] = {}
         self._installed: set[tuple[Signature, Path, torch.device, str, bool]] = set()
 
-    def install(self, signature: Signature, variant: Variant, device: torch.device, copies: bool) -> None:
+    def install(
+        self, signature: Signature, variant: Variant, device: torch.device, copies: bool, voice: Voice
+    ) -> None:
         """Unless it `copies`, it leaves a call with loose arguments to a twin of the signature."""
         if (
             installed := (signature, variant.library, device, repr(variant.facts), copies)
@@ -155,20 +163,19 @@ class NativeOp:
         for name in variant.facts.preloads:
             _preload(name)
         description = encode_variant(variant.facts, signature, device, copies)
-        _call("tto_install", self._described(signature), description, bytes(variant.library))
+        _call("tto_install", self._described(signature, voice), description, bytes(variant.library))
         self._installed.add(installed)
 
-    def derive_gradient(self, signature: Signature, description: bytes) -> None:
-        _call("tto_derive_gradient", self._described(signature), description)
+    def derive_gradient(self, signature: Signature, description: bytes, voice: Voice) -> None:
+        _call("tto_derive_gradient", self._described(signature, voice), description)
 
     def register_gradient(self, recorder: str) -> None:
         _call("tto_register_gradient", self._op, recorder.encode())
 
-    def _described(self, signature: Signature) -> ctypes.c_void_p:
+    def _described(self, signature: Signature, voice: Voice) -> ctypes.c_void_p:
         if signature not in self._signatures:
-            title = f"{self._name}{signature}".encode()
-            is_derived = self._name.startswith("torch_tvm_ops::")  # No user could act on a warning of a copy.
+            title, is_quiet = f"{voice.name}{signature}".encode(), not voice.warns_of_copies
             self._signatures[signature] = _call(
-                "tto_describe", self._op, encode_signature(signature), title, is_derived
+                "tto_describe", self._op, encode_signature(signature), title, is_quiet
             )
         return self._signatures[signature]

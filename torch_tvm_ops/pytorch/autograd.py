@@ -7,79 +7,23 @@ the rest with an autograd.Function: those of torch.func, of tensor subclasses an
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Any, Protocol
+from functools import cached_property
+from operator import methodcaller
+from typing import Any
 
 import torch
 
 from torch_tvm_ops.builder import runtime
 from torch_tvm_ops.builder.family import Member
-from torch_tvm_ops.builder.recipe import Recipe
-from torch_tvm_ops.builder.variant import identity
 from torch_tvm_ops.spec.binding import Binding, complete
-from torch_tvm_ops.spec.case import Case
-from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves, backward_signature, may_be_absent, saving_signature
-from torch_tvm_ops.spec.signature import Signature
-from torch_tvm_ops.spec.target import CPU
+from torch_tvm_ops.spec.gradient import ARGUMENTS
 
-from . import derivation, internals, schema
+from . import derivation, internals, missing_gradient, schema
 from .declaration import Declaration
-from .derivation import Derivation
+from .derivation import Derivation, requires_grad
+from .deriver import Define, Deriver, Handle
 
-# torch.compile traces a backward while it compiles the forward. Raising from inside an op lets
-# that succeed, so the error comes only if the backward runs.
 _library = torch.library.Library("torch_tvm_ops", "FRAGMENT")
-_library.define("missing_gradient(Tensor grad, SymInt[] size, ScalarType dtype, str why) -> Tensor")
-
-
-def _raise(grad: torch.Tensor, size: Sequence[int], dtype: torch.dtype, why: str) -> torch.Tensor:
-    raise RuntimeError(why)
-
-
-_library.impl("missing_gradient", _raise, "CompositeExplicitAutograd")
-_library.impl("missing_gradient", torch.library.fallthrough_kernel, "Autograd")
-_library.impl("missing_gradient", lambda g, size, dtype, _: g.new_empty(size, dtype=dtype), "Meta")
-
-
-def no_gradient(name: str, reason: object = None) -> str:
-    return f"{name} has no gradient: {f'{reason}; ' if reason else ''}give it one with register_autograd"
-
-
-def _layouts(args: Sequence[Any]) -> list[Any]:
-    return [(arg.shape, arg.dtype) if _requires_grad(arg) else None for arg in args]
-
-
-def _missing(grad: torch.Tensor, layouts: list[Any], why: str) -> tuple[Any, ...]:
-    refuse = torch.ops.torch_tvm_ops.missing_gradient
-    return tuple(layout and refuse(grad, *layout, why) for layout in layouts)
-
-
-def _requires_grad(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
-
-
-class _Mutated(internals.SingleLevelFunction):
-    """Records that a tensor now depends on arguments that need gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, why: str, tensor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        ctx.why, ctx.layouts = why, _layouts((why, tensor, *sources))
-        ctx.mark_dirty(tensor)
-        return tensor
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        return _missing(grad, ctx.layouts, ctx.why)
-
-
-class Handle(Protocol):
-    @property
-    def _definition(self) -> Declaration: ...
-
-
-# A derived backward is itself an op, with a gradient of its own. This defines one: it takes the name
-# of the op that it serves, a suffix for its own name, its signature and its recipe.
-Define = Callable[[str, str, Signature, Recipe], Handle]
 
 
 class _Call(threading.local):
@@ -98,10 +42,8 @@ class Gradient:
         backward: Callable[..., Any] | None = None,
         setup_context: Callable[..., Any] | None = None,
     ) -> None:
-        self._op, self._define = op, define
+        self._op, self._deriver = op, Deriver(op, define)
         self.rules = (backward, setup_context)
-        self._derived: dict[tuple[Recipe, tuple[str, ...], Saves], Handle | None] = {}
-        self._chosen: dict[object, Saves] = {}
         self._node_name = op.name.replace("::", "_")
         self._told: set[object] = set()  # the kinds of call that the C++ kernel knows how to record
 
@@ -112,7 +54,7 @@ class Gradient:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if any(map(internals.has_tangent, tensors)):
             raise NotImplementedError(f"{op.name} has no forward-mode derivative; use reverse mode")
-        if not torch.is_grad_enabled() or not any(map(_requires_grad, args)):
+        if not torch.is_grad_enabled() or not any(map(requires_grad, args)):
             with internals.below_autograd():
                 return op.overload(*args)
         if op.schema.mutates:
@@ -121,22 +63,14 @@ class Gradient:
         is_plain = binding.device.type in ("cpu", "cuda") and not any(map(internals.is_wrapped, tensors))
         if is_plain and self._tell_native(binding):
             return op.overload(*args)
-        found = None if self.rules[0] else self._derivation(binding, self._saves(binding))
+        found = None if self.rules[0] else self._deriver.for_python(binding)
         result = self._record(args, found)
         # If another thread has redefined the op, the result may be the new one's, with this gradient.
         return result if op.is_current else op.overload(*args)
 
-    def derived(
-        self, wanted: tuple[str, ...], member: Member | None = None, saves: Saves = ARGUMENTS
-    ) -> Handle | None:
-        """The op that computes the gradients of the `wanted` arguments, if there can be one.
-        An open op has one for each of its members."""
-        forward, recipe = member or self._op.member(())
-        if (key := (recipe, wanted, saves)) not in self._derived:
-            backward = None if forward.mutates else recipe.backward(forward, wanted, saves)
-            signature = backward_signature(forward, wanted, saves)
-            self._derived[key] = None if backward is None else self._serving("backward", signature, backward)
-        return self._derived[key]
+    def derived(self, wanted: tuple[str, ...], member: Member | None = None) -> Handle | None:
+        """The backward that needs only the arguments saved. An open op has one for each of its members."""
+        return self._deriver.backward(member or self._op.member(()), wanted, ARGUMENTS)
 
     def install_registered(self, native: runtime.NativeOp) -> None:
         """The C++ kernel then runs every call by itself, and passes the arguments and the results to an op
@@ -153,94 +87,39 @@ class Gradient:
         _library.impl(name, record, "CPU")
         native.register_gradient(f"torch_tvm_ops::{name}")
 
-    def _serving(self, role: str, signature: Signature, recipe: Recipe) -> Handle:
-        handle = self._define(self._op.name, f"{role}{self._op.edition or ''}", signature, recipe)
-        handle._definition.gradient_of = self._op.name
-        return handle
-
-    def _wanted(self, binding: Binding) -> tuple[Member, tuple[str, ...]]:
-        member = self._op.member(list(binding.arguments.values()))
-        needed = tuple(name for name, arg in binding.arguments.items() if _requires_grad(arg))
-        return member, member.recipe.gradients(needed)
-
-    def _best_saves(self, binding: Binding, may_share_outputs: bool) -> Saves:
-        member, wanted = self._wanted(binding)
-        key = (member.recipe, repr(identity(Case(binding, CPU))), wanted, may_share_outputs)
-        if key not in self._chosen:
-            with internals.outside_tracing():
-                self._chosen[key] = member.recipe.saves(binding, wanted, may_share_outputs)
-        return self._chosen[key]
-
-    def _saves(self, binding: Binding) -> Saves:
-        """For a call that Python records. Saving values puts another op in this one's place, which will not
-        do where it is known by name: to vmap's and DTensor's rules, a FLOP counter, a checkpoint's policy."""
-        wrapped = [
-            a for a in binding.arguments.values() if isinstance(a, torch.Tensor) and internals.is_wrapped(a)
-        ]
-        is_concrete = all(type(binding.values[name]) is int for name in binding.signature.specialize)
-        if not is_concrete or not all(map(internals.is_traced, wrapped)):
-            return ARGUMENTS
-        # Only the C++ node can tell that the caller has changed an output, and compute it again.
-        saves = self._best_saves(binding, may_share_outputs=False)
-        return ARGUMENTS if saves.values and not wrapped and internals.has_dispatch_mode() else saves
-
-    def _derivation(self, binding: Binding, saves: Saves) -> Derivation | None:
-        """Its ops are defined now and not in the backward: a graph from torch.compile's cache names them
-        without tracing the backward again."""
-        member, wanted = self._wanted(binding)
-        if (backward := self.derived(wanted, member, saves)) is None:
-            return None
-        (forward, recipe), runs = member, self._op
-        saving = saving_signature(forward, saves)
-        if saves.values:
-            runs = self._serving("forward", saving, recipe.saving(forward, saves))._definition
-        return Derivation(
-            saves,
-            runs.overload,
-            backward._definition.overload,
-            places=tuple(
-                wanted.index(n) if _requires_grad(a) else None for n, a in binding.arguments.items()
-            ),
-            unread=tuple(name in saves.unread for name in binding.arguments),
-            # A bundle's backward was built with every output's gradient.
-            fills_zeros=len(saving.returns) > 1 and (recipe.is_prebuilt or not may_be_absent(saving)),
-        )
-
     def _tell_native(self, binding: Binding) -> bool:
         """Tells the C++ kernel how to record such a call. False if there is no way, or if it has been told
         already, and so has declined this one."""
-        description = b""
+        signature, description = binding.signature, b""
         tell: Callable[[runtime.NativeOp], None] = self.install_registered
         if self.rules[0] is None:
-            if (
-                found := self._derivation(binding, self._best_saves(binding, may_share_outputs=True))
-            ) is None:
+            if (found := self._deriver.for_native(binding)) is None:
                 return False
             description = found.encode(f"{self._node_name}Backward", binding)
-            tell = partial(
-                runtime.NativeOp.derive_gradient, signature=binding.signature, description=description
-            )
-        if (binding.signature, description) in self._told:
+            tell = methodcaller("derive_gradient", signature, description, self._op.voice)
+        if (signature, description) in self._told:
             return False
-        self._op.with_native(tell, True)
-        self._told.add((binding.signature, description))
+        self._op.with_native(tell)
+        self._told.add((signature, description))
         return True
 
     def _mutate(self, args: Sequence[Any]) -> Any:
         op = self._op
         mutated = [(name, args[op.schema.names.index(name)]) for name in op.schema.mutates]
         for name, tensor in mutated:
-            if _requires_grad(tensor):
+            if requires_grad(tensor):
                 raise op.bind(args).error(
                     f"argument {name!r} is mutated, but it requires grad; "
                     "call the op under torch.no_grad(), or pass a detached tensor"
                 )
         result = self._record(args, None)
-        sources = [arg for arg in args if _requires_grad(arg)]
+        sources = [arg for arg in args if requires_grad(arg)]
         with internals.allow_single_level_function():
             for name, tensor in mutated:
                 if tensor is not None and tensor.is_floating_point():
-                    _Mutated.apply(f"{op.name} has no gradient for writing {name!r}", tensor, *sources)
+                    missing_gradient.Mutated.apply(
+                        f"{op.name} has no gradient for writing {name!r}", tensor, *sources
+                    )
         return result
 
     def _record(self, args: Sequence[Any], found: Derivation | None) -> Any:
@@ -267,12 +146,12 @@ class Gradient:
             elif found is not None:
                 found.save(ctx, args, schema.unpack(result))
             elif registered is None:
-                ctx.backward_op, ctx.layouts = None, _layouts(args)
+                ctx.backward_op, ctx.layouts = None, missing_gradient.layouts(args)
             return result
 
         def derived_backward(ctx: Any, *grads: Any) -> Any:
             if ctx.backward_op is None:
-                return _missing(grads[0], ctx.layouts, no_gradient(name))
+                return missing_gradient.backward(grads[0], ctx.layouts, missing_gradient.message(name))
             return derivation.backward(ctx, grads)
 
         def registered_backward(ctx: Any, *grads: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_tvm_ops.builder.family import Family, Member, Misfit
 from torch_tvm_ops.builder.recipe import Recipe
-from torch_tvm_ops.builder.runtime import NativeOp
+from torch_tvm_ops.builder.runtime import NativeOp, Voice
 from torch_tvm_ops.errors import CallError, CompileError, DefinitionError
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.binding import Binding, bind
@@ -38,17 +38,24 @@ class Declaration:
         # Keeps apart the gradients and compiled graphs of definitions that share a fingerprint, but
         # perhaps not their code. It starts at 0 in each process, so torch's disk caches still serve.
         self.edition = next(_editions[self.name, recipe.fingerprint]) if recipe.is_open_ended else 0
-        self.gradient_of: str | None = None  # the op whose derived backward this is
+        self.derived_from: str | None = None  # the op whose backward or saving forward this is
+        self.is_backward = False
         self.fuse = True  # whether Inductor may compute it in its own kernels
         self.is_current = True  # until the name is defined again
         self.packet: Any  # its handle in torch.ops, given when it is registered
         # Also given then. It applies a change to the C++ kernels, unless this has been replaced meanwhile.
-        # Its second argument says whether to bring them in if they are not there yet.
-        self.with_native: Callable[[Callable[[NativeOp], None], bool], None]
+        self.with_native: Callable[[Callable[[NativeOp], None]], None]
 
     @property
     def fingerprint(self) -> str:
         return digest(self.name, repr(self.signature), self.recipe.fingerprint)
+
+    @property
+    def voice(self) -> Voice:
+        """A saving forward takes the user's own arguments, so it speaks as the user's op."""
+        if self.is_backward:
+            return Voice(self.name, warns_of_copies=False)
+        return Voice(self.derived_from or self.name, warns_of_copies=True)
 
     @property
     def overload(self) -> Any:

@@ -22,8 +22,9 @@ from torch_tvm_ops.spec.schema import Argument, Schema
 from torch_tvm_ops.spec.signature import Signature
 from torch_tvm_ops.spec.target import Target
 
-from . import autograd, batching, inductor, internals, schema, sharding
+from . import autograd, batching, inductor, internals, missing_gradient, schema, sharding
 from .declaration import Declaration
+from .deriver import Define
 
 _retrying = threading.local()
 
@@ -36,7 +37,7 @@ class Definition(Declaration):
         recipe: Recipe,
         owner: str,
         batch_dim: str | None,
-        define: autograd.Define,
+        define: Define,
     ) -> None:
         super().__init__(name, signature, recipe, owner, batch_dim)
         self.gradient = autograd.Gradient(self, define)
@@ -67,7 +68,7 @@ class Definition(Declaration):
                 case, copies = self.case_of(binding, Target.of(device))
                 variants = [self.recipe.obtain(case), *self.recipe.ready(case)]
         except NoGradient as error:
-            raise RuntimeError(autograd.no_gradient(self.gradient_of or self.name, error)) from None
+            raise RuntimeError(missing_gradient.message(self.derived_from or self.name, error)) from None
         self.install(case.signature, variants, device, copies)
         _retrying.definition = self
         try:
@@ -87,7 +88,7 @@ class Definition(Declaration):
 
     def fake(self, *args: Any) -> Any:
         self._was_traced = True
-        if self.gradient_of is None:  # A derived op has its content in its name.
+        if self.derived_from is None:  # A derived op has its content in its name.
             if self._compile_key is None:
                 options = (self.autocast_dtypes, self.declared_batch_dim, self.fuse)
                 rules = (self.gradient.rules, self.vmap_rule, *options)

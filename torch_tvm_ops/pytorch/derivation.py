@@ -13,6 +13,10 @@ from torch_tvm_ops.spec.gradient import Saves
 from . import schema
 
 
+def requires_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
 @dataclass(frozen=True)
 class Derivation:
     """`save` and `backward` here do what csrc/runtime/gradient.h does, for tensors that it does not take."""
@@ -47,9 +51,15 @@ def backward(ctx: Any, grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tens
     args = list(ctx.saved_tensors)
     for position, (scalar, blank) in enumerate(zip(ctx.scalars, ctx.blanks, strict=True)):
         if blank is not None:
-            args[position] = torch.empty((), dtype=blank[1], device=given[0].device).expand(blank[0])
+            shape, dtype = blank
+            args[position] = torch.empty([1] * len(shape), dtype=dtype, device=given[0].device).expand(shape)
         elif scalar is not None:
             args[position] = scalar
-    args += [None if g is None else (g.to_dense() if g.is_sparse else g).contiguous() for g in grads]
+    args += [None if grad is None else _dense(grad) for grad in grads]
     results = schema.unpack(ctx.backward_op(*args))
     return tuple(None if place is None else results[place] for place in ctx.places)
+
+
+def _dense(grad: torch.Tensor) -> torch.Tensor:
+    """A compiled graph gives the op contiguous arguments anyway."""
+    return (grad if grad.layout == torch.strided else grad.to_dense()).contiguous()

@@ -1,4 +1,4 @@
-"""Every private torch call that the package makes, but for those in inductor/, so that a new
+"""Every private torch call that the package makes, but for those in direct.py and inductor/, so that a new
 release has little to check."""
 
 import contextlib

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from torch_tvm_ops.builder import locks
+from torch_tvm_ops.builder import locks, runtime
 from torch_tvm_ops.builder.recipe import Recipe
 from torch_tvm_ops.errors import DefinitionError
 from torch_tvm_ops.spec.binding import complete
@@ -139,7 +139,8 @@ class Op:
         if definition.schema.mutates:
             raise DefinitionError(f"{self.name} mutates its arguments, so it cannot have a backward")
         definition.gradient = autograd.Gradient(definition, _derive, backward, setup_context)
-        definition.with_native(definition.gradient.install_registered, False)
+        if runtime.is_loaded():  # The C++ kernel may be recording a derived gradient.
+            definition.with_native(definition.gradient.install_registered)
         definition.forget_traces()
 
     @typing.overload

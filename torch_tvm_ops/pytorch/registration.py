@@ -108,13 +108,11 @@ class Registration:
         with locks.registration:
             for variant in variants if definition is self.current else ():
                 self._callees.update(call["name"] for call in variant.facts.callees)
-                self._activate().install(signature, variant, device, copies)
+                self._activate().install(signature, variant, device, copies, definition.voice)
 
-    def with_native(
-        self, definition: Definition, change: Callable[[runtime.NativeOp], None], activates: bool
-    ) -> None:
+    def with_native(self, definition: Definition, change: Callable[[runtime.NativeOp], None]) -> None:
         with locks.registration:
-            if definition is self.current and (activates or self._native is not None):
+            if definition is self.current:
                 change(self._activate())
 
     def enable_autocast(self, key: str) -> None:

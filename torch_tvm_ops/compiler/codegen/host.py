@@ -167,7 +167,7 @@ class Host:
         self._program.actions.append(
             self._account.call(call, [r for r in call.results if r and self._is_kept(r)])
         )
-        if not name.startswith(("aten::", "torch_tvm_ops::attention")):  # It is an op of the user's.
+        if not name.startswith(("aten::", "torch_tvm_ops::")):  # It is an op of the user's.
             self._program.callees.append({"name": name, "arguments": [*map(_describe, call.arguments)]})
 
     def _result(self, result: Result | None) -> str:

@@ -32,7 +32,6 @@ class Sizes:
     def __init__(self, graph: Graph, case: Case | None, landmarks: Landmarks | None = None) -> None:
         self.graph, self.case = graph, case
         self.landmarks = landmarks or Landmarks()
-        self.landmarks.restart()
         self.operator = ""  # the one being lowered, as its frontend names it in messages
         self.equal: list[tuple[Node, Node]] = []  # pairs that are demanded, or found, to be equal
         self._met: dict[Node, set[Expr]] = {}  # the sizes that each result of `_meet` is the broadcast of

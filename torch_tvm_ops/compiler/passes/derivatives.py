@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch_tvm_ops.compiler.ir import index, scalar
 from torch_tvm_ops.compiler.ir.node import Node, walk
 from torch_tvm_ops.compiler.ir.scalar import apply, cast, negation, select
-from torch_tvm_ops.compiler.ir.tensor import Tensor, compute
+from torch_tvm_ops.compiler.ir.tensor import Map, Tensor, compute
 from torch_tvm_ops.spec import dtypes
 
 
@@ -41,6 +41,13 @@ def computed_as(loops: Tensor, stand_in: Tensor) -> Tensor:
     return compute(
         stand_in.shape, lambda at: with_gradient_of(stand_in[at], scalar.cast(loops[at], stand_in.dtype))
     )
+
+
+def forget_stand_in(tensor: Tensor) -> None:
+    """Makes what `computed_as` gave a plain tensor, for all its readers. It then has its own gradient."""
+    assert isinstance(tensor, Map)
+    if tensor.value.op == "detach":
+        tensor.value = tensor.value.args[0]
 
 
 def product(*factors: scalar.Value) -> Node:

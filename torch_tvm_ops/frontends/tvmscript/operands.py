@@ -11,9 +11,9 @@ from torch_tvm_ops.compiler.ir import index, scalar
 from torch_tvm_ops.compiler.ir.node import Node
 from torch_tvm_ops.compiler.ir.tensor import Input
 from torch_tvm_ops.errors import DefinitionError
+from torch_tvm_ops.frontends.graphs.shapes import sizes
 from torch_tvm_ops.spec import dtypes, expr
 from torch_tvm_ops.spec.case import Case
-from torch_tvm_ops.spec.expr import Expr
 from torch_tvm_ops.spec.signature import DYNAMIC, Signature
 
 from .tir import syntax
@@ -69,25 +69,6 @@ def scalar_value(case: Case, name: str, dtype: str) -> Node:
     )
 
 
-def size(value: Expr, signature: Signature) -> Node:
-    if not isinstance(value, expr.Apply):
-        return index.symbol(value, signed=value in signature.scalars)
-    args = [size(arg, signature) for arg in value.args]
-    operations = {
-        "+": index.add,
-        "-": index.sub,
-        "*": index.mul,
-        "//": index.div,
-        "min": index.minimum,
-        "max": index.maximum,
-    }
-    return operations[value.op](*args) if value.op in operations else index.symbol(value)  # type: ignore[operator]
-
-
-def sizes(case: Case, shape: Iterable[Expr]) -> tuple[Node, ...]:
-    return tuple(size(case.fold(value), case.signature) for value in shape)
-
-
 def graph_inputs(signature: Signature, case: Case) -> dict[str, Input]:
     inputs = {}
     for name, declared in signature.inputs.items():
@@ -96,23 +77,3 @@ def graph_inputs(signature: Signature, case: Case) -> dict[str, Input]:
             raise case.refuse(f"argument {name!r} has dtype {dtype}, which TVMScript has no arithmetic for")
         inputs[name] = Input(dtype, sizes(case, declared.shape), name)
     return inputs
-
-
-def lay_out(tensor: Input, case: Case) -> Input:
-    """Gives a strided argument its strides. A guard finds each to be 0, 1, the span of the next smaller
-    dimension, or anything else. So a channels-last image shows that its rows and columns are one run."""
-    if not case.signature.inputs[tensor.name].strided:
-        return tensor
-    symbols, strides = case.signature.strides(tensor.name), {}
-    span = index.ONE
-    for axis in sorted(reversed(range(len(symbols))), key=lambda axis: case.hint(symbols[axis])):
-        options = (
-            n
-            for n in dict.fromkeys((span, index.ONE, index.ZERO))
-            if case.holds(expr.apply("==", symbols[axis], index.to_expr(n)))
-        )
-        strides[axis] = stride = next(options, index.symbol(symbols[axis]))
-        span = span if stride is index.ZERO else index.product((stride, tensor.shape[axis]))
-    tensor.strides = tuple(strides[axis] for axis in range(len(symbols)))
-    tensor.aligned = case.holds(expr.parse(f"address({tensor.name}) % 16 == 0"))
-    return tensor

@@ -13,6 +13,7 @@ from torch_tvm_ops.builder.family import Family, Member, Misfit
 from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.builder.recipe import NoGradient, Recipe
 from torch_tvm_ops.errors import CompileError, DefinitionError
+from torch_tvm_ops.frontends.graphs.recipe import GraphRecipe
 from torch_tvm_ops.frontends.launch import check_factory
 from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
@@ -22,7 +23,6 @@ from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.reader import Options, qualify, read_signature, strings
 from torch_tvm_ops.spec.signature import Signature, TensorType
 
-from .derived import GraphRecipe
 from .source import Source
 from .text.script import Parsed
 
@@ -166,13 +166,17 @@ class FunctionRecipe(GraphRecipe):
     ) -> Recipe | None:
         return super().backward(forward, wanted, saves) if self._source.may_be_relax else None
 
-    def graph(self, case: Case, landmarks: "Landmarks | None" = None) -> "Graph":
+    def graph(self, case: Case) -> "Graph":
         from . import relax_op, tir_op
 
-        parsed = self._for(case)
-        if not parsed.is_relax and landmarks is None:  # Only a gradient has those.
+        if not (parsed := self._for(case)).is_relax:
             return tir_op.scheduled_graph(parsed, case, self._externs)
-        if not parsed.is_relax:
+        return relax_op.to_graph(parsed, self.signature, case, self._externs, self.fast_math)
+
+    def differentiable_graph(self, case: Case, landmarks: "Landmarks") -> "Graph":
+        from . import relax_op
+
+        if not (parsed := self._for(case)).is_relax:
             raise NoGradient("a TIR kernel's gradient is not derived")
         return relax_op.to_graph(parsed, self.signature, case, self._externs, self.fast_math, landmarks)
 

@@ -13,13 +13,14 @@ from torch_tvm_ops.compiler.ir.node import Node, substitute
 from torch_tvm_ops.compiler.ir.tensor import Graph, Input, Tensor
 from torch_tvm_ops.compiler.operators.sizes import Sizes, Unsupported, is_measured
 from torch_tvm_ops.errors import CompileError, DefinitionError
+from torch_tvm_ops.frontends.graphs.shapes import lay_out, sizes
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.expr import Expr
 from torch_tvm_ops.spec.reader import Options, qualify
 from torch_tvm_ops.spec.signature import DYNAMIC, Parameter, Signature, TensorType
 
-from .operands import Externs, Names, graph_inputs, lay_out, scalar_kind, scalar_value, sizes
+from .operands import Externs, Names, graph_inputs, scalar_kind, scalar_value
 from .relax.interpreter import Interpreter
 from .relax.site import Shape, as_tensor
 from .text.script import Parsed
@@ -169,6 +170,7 @@ def to_graph(
         pairs = zip(_slots(parsed.function), signature.parameters, strict=True)
         values = [graph.inputs.get(p.name) or scalar_value(case, p.name, dtype_of(slot)) for slot, p in pairs]
         known = Sizes(graph, case, landmarks)
+        known.landmarks.restart()
         outputs = _lower(parsed, values, known, externs, fast_math)
         own = {size for tensor in graph.inputs.values() for size in tensor.shape if size.op == "symbol"}
         both_ways = (pair for a, b in known.equal for pair in ((a, b), (b, a)))

@@ -14,12 +14,13 @@ from torch_tvm_ops.compiler.ir.node import Node, find
 from torch_tvm_ops.compiler.ir.tensor import Graph, Reduce, Scan, Scatter, Tensor
 from torch_tvm_ops.compiler.passes.inlining import Stored
 from torch_tvm_ops.errors import CompileError, DefinitionError
+from torch_tvm_ops.frontends.graphs.shapes import lay_out, sizes
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES, is_float
 from torch_tvm_ops.spec.signature import Parameter, Signature, TensorType
 
-from .operands import Externs, Names, graph_inputs, lay_out, scalar_kind, scalar_value, sizes
+from .operands import Externs, Names, graph_inputs, scalar_kind, scalar_value
 from .text.script import Parsed
 from .tir import as_written, lift, reading, syntax
 from .tir import compile as compiler

@@ -9,7 +9,7 @@
 | overwrites.py | Which results must be stored before the graph changes what they come from |
 | calls.py | A call that stays |
 
-All of this stands on torch's private interfaces, and an op works without any of it.
+All of this stands on torch's private interfaces, and an op that mutates nothing works without any of it.
 """
 
 import sys
@@ -37,4 +37,7 @@ def register(op: Declaration, binding: Binding) -> None:
         if fuses:
             fusing.register(op)
     except Exception as error:
+        if op.schema.mutates:  # It could give wrong values without calls.py.
+            _registered.remove(id(op.overload))
+            raise
         warnings.warn(fusing.unexpected(op, error), stacklevel=2)

@@ -17,7 +17,7 @@ from torch_tvm_ops.builder import locate, locks
 from torch_tvm_ops.builder.recipe import NoGradient
 from torch_tvm_ops.builder.variant import identity
 from torch_tvm_ops.errors import CallError, CompileError, DefinitionError
-from torch_tvm_ops.frontends.tvmscript.derived import GraphRecipe
+from torch_tvm_ops.frontends.graphs.recipe import GraphRecipe
 from torch_tvm_ops.pytorch import internals, schema
 from torch_tvm_ops.pytorch.declaration import Declaration
 from torch_tvm_ops.spec import expr
@@ -53,17 +53,19 @@ def knows_this_release() -> bool:
 
 def unexpected(op: Declaration, error: Exception) -> str:
     return (
-        f"{op.name} stays a call under torch.compile, as the Inductor of torch {torch.__version__} "
-        f"is not as expected ({type(error).__name__}: {error})"
+        f"{op.name} stays a call under torch.compile, as lowering it for the Inductor of torch "
+        f"{torch.__version__} failed ({type(error).__name__}: {error})"
     )
 
 
 def note(op: Declaration, binding: Binding) -> None:
-    """A compiled graph may now hold the op's code, so the caches' keys must cover all of that. The op's own
-    key lacks what a factory returns, and a derived op has none, as compiled autograd may trace it alone."""
+    """A compiled graph may now hold the op's code, so the caches' keys must cover all of that."""
     _ops[op.name] = op
-    is_covered = not internals.is_dynamo_tracing() if op.gradient_of else not op.recipe.is_open_ended
-    if is_covered or not (recipe := _recipe(op, binding)) or not (case := _case(binding, CPU)):
+    if op.derived_from is None and not op.recipe.is_open_ended:  # Its key lacks only what a factory returns.
+        return
+    if op.derived_from and not internals.is_dynamo_tracing():  # Only compiled autograd traces it by itself.
+        return
+    if not (recipe := _recipe(op, binding)) or not (case := _case(binding, CPU)):
         return
     try:
         with internals.outside_tracing(), locks.compiler, following_imports():

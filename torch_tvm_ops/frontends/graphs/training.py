@@ -6,9 +6,9 @@ from dataclasses import replace
 from torch_tvm_ops.builder.recipe import NoGradient
 from torch_tvm_ops.compiler.ir import index, shaping
 from torch_tvm_ops.compiler.ir.landmarks import Landmarks
-from torch_tvm_ops.compiler.ir.tensor import Graph, Input, Map, Tensor
+from torch_tvm_ops.compiler.ir.tensor import Graph, Input, Tensor
 from torch_tvm_ops.compiler.operators.sizes import Sizes, is_measured
-from torch_tvm_ops.compiler.passes.derivatives import computed_as
+from torch_tvm_ops.compiler.passes.derivatives import computed_as, forget_stand_in
 from torch_tvm_ops.compiler.passes.gradient import MissingRule, differentiate
 from torch_tvm_ops.compiler.passes.saving import costly, unreshaped
 from torch_tvm_ops.errors import CompileError
@@ -19,7 +19,7 @@ from torch_tvm_ops.spec.gradient import SavedValue, Saves, backward_signature, s
 from torch_tvm_ops.spec.reader import MAX_OPERANDS
 from torch_tvm_ops.spec.signature import Signature, TensorType
 
-from .operands import lay_out, sizes
+from .shapes import lay_out, sizes
 
 Lower = Callable[[Case, Landmarks], Graph]  # gives the forward's graph
 
@@ -34,7 +34,7 @@ def saving_graph(lower: Lower, forward: Signature, saves: Saves, case: Case) -> 
 def backward_graph(
     lower: Lower, forward: Signature, wanted: Sequence[str], saves: Saves, case: Case
 ) -> Graph:
-    graph = _backward_graph(lower, forward, wanted, saves, case, uses_saved_results=True)
+    graph = _backward_graph(lower, forward, wanted, saves, case, seeds_saved_values=True)
     if missing := _read(graph).intersection(saves.unread):
         raise CompileError(f"the backward reads {min(missing)!r}, which the forward did not save")
     return graph
@@ -46,7 +46,7 @@ def _backward_graph(
     wanted: Sequence[str],
     saves: Saves,
     case: Case,
-    uses_saved_results: bool,
+    seeds_saved_values: bool,
 ) -> Graph:
     """A saved value is read from its argument, but differentiated as what the forward computed it from.
     After that the two are parted: to a second derivative it is an argument like any other."""
@@ -70,7 +70,7 @@ def _backward_graph(
     known.operator = "the backward"
     more = [landmarks.tensors[v.label] for v in saves.values if v.position >= len(forward.returns)]
     gradient_names = names[len(saves.values) :]
-    unused = {*case.absent, *(() if uses_saved_results else gradient_names[len(forward.returns) :])}
+    unused = {*case.absent, *(() if seeds_saved_values else gradient_names[len(forward.returns) :])}
     for name, result in zip(gradient_names, [*lowered.outputs.values(), *more], strict=True):
         graph.inputs[name] = lay_out(Input(result.dtype, result.shape, name), case)
         if is_float(result.dtype) and name not in unused:
@@ -85,9 +85,7 @@ def _backward_graph(
     for label, name, gradient in zip(signature.outputs, wanted, gradients, strict=True):
         graph.outputs[label] = shaping.astype(gradient, lowered.inputs[name].dtype)
     for label in arguments:
-        both = landmarks.tensors[label]
-        assert isinstance(both, Map)
-        both.value = both.value.args[0] if both.value.op == "detach" else both.value
+        forget_stand_in(landmarks.tensors[label])
     return graph
 
 
@@ -117,7 +115,7 @@ def choose_saves(lower: Lower, wanted: Sequence[str], case: Case, may_share_outp
                 more += 1
         return Saves(values=tuple(values))
 
-    def reading(saves: Saves, uses_saved_results: bool) -> tuple[list[str], tuple[str, ...]]:
+    def reading(saves: Saves, seeds_saved_values: bool) -> tuple[list[str], tuple[str, ...]]:
         """The labels of the saved values that the backward reads, and the arguments that it does not."""
         signature = backward_signature(forward, tuple(wanted), saves)
         # A general case looks at no size, so the backward's further arguments need only be there.
@@ -127,16 +125,18 @@ def choose_saves(lower: Lower, wanted: Sequence[str], case: Case, may_share_outp
             arguments=dict.fromkeys(signature.inputs, True) | case.binding.arguments,
         )
         read = _read(
-            _backward_graph(lower, forward, wanted, saves, replace(case, binding=binding), uses_saved_results)
+            _backward_graph(lower, forward, wanted, saves, replace(case, binding=binding), seeds_saved_values)
         )
         names = signature.operands[len(forward.parameters) :]
         labels = [value.label for name, value in zip(names, saves.values, strict=False) if name in read]
         return labels, tuple(name for name in forward.inputs if name not in {*read, *case.absent})
 
-    labels, unread = reading(saving(list(offered), False), uses_saved_results=False)
+    # The loss decides which values are worth saving. A second derivative then gives those values gradients
+    # too, which may take further arguments.
+    labels, unread = reading(saving(list(offered), False), seeds_saved_values=False)
     # Each takes two of the backward's operands: itself, and its gradient.
     labels = labels[: max(MAX_OPERANDS - len(forward.operands) - len(wanted), 0) // 2]
-    if labels or offered:
-        unread = reading(saving(labels, False), uses_saved_results=True)[1]
+    if offered:
+        unread = reading(saving(labels, False), seeds_saved_values=True)[1]
     # If the caller changes an output that is saved, it is computed again, which takes every argument.
     return replace(saving(labels, shares_outputs=may_share_outputs and not unread), unread=unread)

@@ -27,19 +27,22 @@ class GraphRecipe(Recipe):
 
     fast_math: bool
 
-    def graph(self, case: Case, landmarks: "Landmarks | None" = None) -> "Graph":
-        """Raises NoGradient if it turns out to have none."""
+    def graph(self, case: Case) -> "Graph":
         raise NotImplementedError
+
+    def differentiable_graph(self, case: Case, landmarks: "Landmarks") -> "Graph":
+        """Raises NoGradient if there is none. Where it marks no landmarks, only arguments are saved."""
+        return self.graph(case)
 
     def saves(self, binding: Binding, wanted: tuple[str, ...], may_share_outputs: bool) -> Saves:
         """It is kept in the cache, so that training from a warm one needs no TVM."""
         case = Case(binding, CPU, general=True)
 
         def choose(_: Path) -> dict[str, Any]:
-            from .derived_graphs import choose_saves
+            from .training import choose_saves
 
             try:
-                return _to_json(choose_saves(self.graph, wanted, case, may_share_outputs))
+                return _to_json(choose_saves(self.differentiable_graph, wanted, case, may_share_outputs))
             except (NoGradient, CompileError):  # If it is needed, the build that meets it again reports it.
                 return _to_json(ARGUMENTS)
 
@@ -80,17 +83,19 @@ class _Derived(GraphRecipe):
 
 
 class _Saving(_Derived):
-    def graph(self, case: Case, landmarks: "Landmarks | None" = None) -> "Graph":
-        from .derived_graphs import saving_graph
+    def graph(self, case: Case) -> "Graph":
+        from .training import saving_graph
 
-        return saving_graph(self._forward.graph, self._signature, self._saves, case)
+        return saving_graph(self._forward.differentiable_graph, self._signature, self._saves, case)
 
 
 class _Backward(_Derived):
-    def graph(self, case: Case, landmarks: "Landmarks | None" = None) -> "Graph":
-        from .derived_graphs import backward_graph
+    def graph(self, case: Case) -> "Graph":
+        from .training import backward_graph
 
-        return backward_graph(self._forward.graph, self._signature, self._wanted, self._saves, case)
+        return backward_graph(
+            self._forward.differentiable_graph, self._signature, self._wanted, self._saves, case
+        )
 
 
 def _to_json(saves: Saves) -> dict[str, Any]:

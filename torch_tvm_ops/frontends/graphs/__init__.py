@@ -1,0 +1,1 @@
+"""What serves every front end whose source becomes a graph."""
