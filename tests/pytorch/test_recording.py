@@ -33,6 +33,11 @@ def eager_layer(x, w):
     return F.gelu(x @ w)
 
 
+def products_and_tanh(x):
+    """The backward reads its first output."""
+    return (products := emit(R.cumprod(x, 1))), R.tanh(products)
+
+
 def leaves(device, *shapes):
     return [torch.randn(shape, device=device, dtype=F64, requires_grad=True) for shape in shapes]
 
@@ -121,21 +126,18 @@ def test_saved_tensors_are_checked_and_freed(layer, device):
 
 @pytest.mark.parametrize("backend", [None, "inductor"])
 def test_a_result_that_is_saved_may_still_be_changed_in_place(backend, device, name):
-    op, (x,) = define(name, lambda x: R.cumprod(x, 1), X), leaves(device, (3, 40))
-
+    op, (x,) = define(name, products_and_tanh, X), leaves(device, (3, 40))
     outputs = []
-    saved = saved_by(lambda: outputs.append(op(x)))
+    saved = saved_by(lambda: outputs.extend(op(x)))
     assert outputs[0].data_ptr() in [tensor.data_ptr() for tensor in saved]
-    function = torch.compile(lambda x: op(x), backend=backend, fullgraph=True) if backend else op
-    expected = gradients(lambda x: x.cumprod(1) * 2, [x])
-    torch.testing.assert_close(gradients(lambda x: function(x).mul_(2), [x]), expected)
+
+    products, result = (torch.compile(lambda x: op(x), backend=backend, fullgraph=True) if backend else op)(x)
+    expected = gradients(lambda x: x.cumprod(1) * 2 + x.cumprod(1).tanh(), [x])
+    torch.testing.assert_close(gradients(lambda _: products.mul_(2) + result, [x]), expected)
 
 
 def test_a_changed_result_spoils_no_later_derivative(name):
-    def both(x):
-        return (products := emit(R.cumprod(x, 1))), R.tanh(products)
-
-    op, (x,) = define(name, both, X), leaves("cpu", (3, 40))
+    op, (x,) = define(name, products_and_tanh, X), leaves("cpu", (3, 40))
     (expected,) = torch.autograd.grad(x.cumprod(1).tanh().sum(), x, create_graph=True)
 
     products, result = op(x)

@@ -81,7 +81,7 @@ class Declaration:
         return member
 
     def bind(self, args: Sequence[Any], any_device: bool = False) -> Binding:
-        return bind(self.name, self.member(args).signature, args, any_device)
+        return bind(self.voice.name, self.member(args).signature, args, any_device)
 
     def batch_dim(self, binding: Binding) -> str | None:
         """The dimension whose slices are independent: as declared, else as proved."""
