@@ -61,6 +61,12 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
+def _forget_bundles_runtimes():
+    """A loaded bundle's copy would stand in for the cache's, which later tests copy into caches of their own."""
+    runtime._offered.clear()
+
+
+@pytest.fixture(autouse=True)
 def _forget_graphs():
     """A test's parameters share its lambdas, and so would share their limit on recompiles."""
     yield

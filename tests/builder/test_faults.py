@@ -160,7 +160,6 @@ def test_the_command_line(empty_cache, capsys, monkeypatch):
     def run(*arguments):
         return main(arguments), "".join(capsys.readouterr())
 
-    monkeypatch.setattr(runtime, "_offered", [])  # by the bundles of earlier tests
     (empty_cache / "mine.txt").touch()
     assert run("prebuild") == (0, f"{runtime.path()}\n")
     status, report = run("doctor")
