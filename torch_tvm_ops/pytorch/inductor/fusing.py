@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from torch_tvm_ops.compiler.ir.tensor import Computed, Graph, Tensor
 
 # The oldest and newest torch that this was checked against. Outside that range, every op stays a call.
-RELEASES = ((2, 11), (2, 14))
+RELEASES = ((2, 11), (2, 16))
 
 _log = logging.getLogger("torch_tvm_ops")
 # Errors that the call itself reports, if they matter.
