@@ -40,8 +40,15 @@ class AutogradKernel final : public c10::OperatorKernel {
       if (tensor._fw_grad(0).defined()) return in_python(handle, stack);
       if (at::GradMode::is_enabled() && tensor.requires_grad()) wanted |= uint64_t{1} << i;
     }
-    if (!wanted) return below_autograd(handle, keys, stack);
+    if (wanted) call_and_record(op, wanted, handle, keys, stack);
+    else below_autograd(handle, keys, stack);
+  }
 
+ private:
+  // Inlined, it would slow the calls that need no gradient.
+  C10_NOINLINE void call_and_record(const Op& op, uint64_t wanted, const c10::OperatorHandle& handle,
+                                    c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, op.num_arguments);
     const c10::OperatorHandle* recorder = op.recorder;
     const bool is_plain = std::none_of(arguments.begin(), arguments.end(), is_wrapped);
     const DerivedGradient* derived = is_plain && !recorder ? find(op, arguments.data(), wanted) : nullptr;
@@ -62,7 +69,6 @@ class AutogradKernel final : public c10::OperatorKernel {
     stack->resize(base + derived->num_outputs);
   }
 
- private:
   static void in_python(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
     handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::AutogradPrivateUse3), stack);
   }
