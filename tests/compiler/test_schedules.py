@@ -228,6 +228,24 @@ def test_transposes_with_a_short_axis(gpu_code, name, dtype):
             check(op, lambda x, y: (x - y).transpose(1, 2), gpu_code, dtype, shape, shape)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.int8])
+def test_short_lines_that_follow_each_other_move_in_vectors(gpu_code, name, dtype):
+    op = define(name, lambda x: R.permute_dims(x, (0, 2, 1)), (("b", "n", "d"), dtype))
+    for shape in ((2, 4104, 17), (2, 17, 4104)):
+        source = op.build(meta(*shape, dtype=dtype), arch="sm_90").source
+        assert "tto::load<" in source and "tto::store<" in source
+    for short, long in itertools.product((2, 11, 17, 20, 31), (120, 224, 232, 4104)):
+        for shape in ((3, short, long), (3, long, short)):
+            x = torch.randint(-128, 128, shape, device=gpu_code).to(dtype)
+            assert torch.equal(op(x), x.transpose(1, 2))
+
+
+def test_transposes_of_part_of_a_tensor(gpu_code, name):
+    op = define(name, lambda x: R.permute_dims(R.strided_slice(x, (1,), (1,), (2**63 - 1,))), (ROWS, F32))
+    for shape in ((4104, 16), (4104, 18), (4104, 1), (17, 4104), (17, 4105), (800, 800)):
+        check(op, lambda x: x[:, 1:].T, gpu_code, F32, shape)
+
+
 def test_transposes_of_axes_that_are_not_neighbours(gpu_code, name):
     op = define(name, lambda x: R.permute_dims(x, (2, 1, 0)), (("a", "b", "c"), F32))
     for shape in ((3, 50, 8), (32, 7, 32), (1, 3, 400), (400, 3, 1), (0, 3, 400), (70, 2, 40)):

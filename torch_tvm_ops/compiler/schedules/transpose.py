@@ -1,5 +1,6 @@
 """Transposes: a tile is read along the input's rows, and written along the output's."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from torch_tvm_ops.compiler.codegen.context import MULTIPROCESSORS, Context, Declined, power_of_two, shown
@@ -48,7 +49,7 @@ def _coalesced(group: Group) -> Group:
 
 @dataclass
 class _Tile:
-    """Its sides lie along the input's rows and along the output's. Both are powers of two."""
+    """Its sides lie along the input's rows and along the output's. They are powers of two, unless flat."""
 
     sides: tuple[Node, Node]
     area: int
@@ -69,6 +70,46 @@ class _Tile:
         padded = index.mul(index.ceildiv(index.add(length, index.div(length, BANKS)), BANKS), BANKS)
         stride = index.opaque(index.add(padded, index.div(BANKS, self.sides[self.narrow])))
         return index.add(index.mul(short, stride), long, index.div(long, BANKS))
+
+    def step(self, along: int, width: int) -> Node:
+        """A side, as a multiple of the width of its vectors."""
+        return index.mul(index.maximum(index.div(self.sides[along], width), 1), width)
+
+    def place(self, along: int, width: int, thread: Node, first: int, lane: Node) -> tuple[list[Node], Node]:
+        """Where a lane of run `thread + first` along one side lies, and whether that run is in the tile."""
+        vectors = index.maximum(index.div(self.sides[along], width), 1)
+        # With powers of two there is no carry, so the host can divide its part.
+        line, vector = map(index.add, *(index.divmod_(n, vectors) for n in (thread, first)))
+        return [index.add(index.mul(vector, width), lane), line][:: -1 if along else 1], index.TRUE
+
+
+class _FlatTile(_Tile):
+    """Whole short lines that follow each other in memory, as those of an [n, 17] tensor do. They are one
+    long run, in shared memory too, so a vector may go on from the end of one line into the next."""
+
+    @staticmethod
+    def of(tile: _Tile, short: Node) -> "_FlatTile":
+        long = index.mul(index.div(tile.area // BANKS, index.maximum(short, 1)), BANKS)
+        sides = (long, short) if tile.narrow else (short, long)
+        return _FlatTile(sides, tile.area, tile.threads, tile.width, tile.narrow)
+
+    @property
+    def slots(self) -> int:
+        return self.area + self.area // BANKS + 2 * BANKS
+
+    def slot(self, at: list[Node]) -> Node:
+        step = -1 if self.narrow else 1
+        short, long = at[::step]
+        flat = index.add(index.mul(long, self.sides[::step][0]), short)
+        return index.add(flat, index.div(flat, BANKS))
+
+    def step(self, along: int, width: int) -> Node:
+        return self.sides[along]
+
+    def place(self, along: int, width: int, thread: Node, first: int, lane: Node) -> tuple[list[Node], Node]:
+        start = index.mul(index.add(thread, first), width)
+        line, place = index.divmod_(index.add(start, lane), self.sides[along])
+        return [place, line][:: -1 if along else 1], index.less(start, index.product(self.sides))
 
 
 @dataclass
@@ -123,21 +164,38 @@ def _choose_tile(context: Context, group: Group, across: Node) -> _Tile | Declin
     return _Tile((index.of(side), index.of(side)), area, threads, width)
 
 
+def _has_dense_lines(plan: Plan, short: Node, long: Node) -> bool:
+    written = [step.offset for step in plan.group.steps if step.is_stored]
+    offsets = written if plan.tile.narrow else [node.args[0] for node in plan.staged]
+    return all(index.coefficient(offset, long) is index.extent(short) for offset in offsets)
+
+
+def _with_vectors(context: Context, plan: Plan) -> tuple[Plan, list[int]]:
+    """The width of the accesses along each side, and `plan` with the sizes known to be multiples of it."""
+    tile, pair, scaled = plan.tile, (plan.group.axes[plan.across], plan.group.axes[-1]), {}
+    ragged: dict[Node, list[Node]] = {}  # for each such axis, the size to blame
+    for axis in pair:
+        if index.exact_quotient(extent := index.extent(axis), tile.width) is not None:
+            continue
+        symbols = find("symbol", extent)[-1:]
+        if symbols and context.divides(tile.width, symbols[0]):
+            scaled[symbols[0]] = index.mul(tile.width, index.host("//", symbols[0], tile.width))
+        else:
+            ragged[axis] = symbols or [extent]
+    short, long = pair[:: -1 if tile.narrow else 1]
+    if tile.narrow is not None and list(ragged) == [short] and _has_dense_lines(plan, short, long):
+        tile, ragged = _FlatTile.of(tile, substitute(index.extent(short), scaled)), {}
+    for sizes in ragged.values():
+        note_narrow_accesses(context, tile.width, sizes)
+    group, staged = plan.group.substituted(scaled), [substitute(node, scaled) for node in plan.staged]
+    return Plan(group, plan.across, staged, tile), [1 if axis in ragged else tile.width for axis in pair]
+
+
 def schedule(context: Context, plan: Plan) -> list[Kernel]:
-    group, across, staged, tile = plan.group, plan.across, plan.staged, plan.tile
-    width, widths, scaled = tile.width, [], {}
-    for extent in (group.extents[across], group.extents[-1]):
-        divides = index.exact_quotient(extent, width) is not None
-        symbols = find("symbol", extent)
-        if not divides and symbols and (divides := context.divides(width, symbols[-1])):
-            scaled[symbols[-1]] = index.mul(width, index.host("//", symbols[-1], width))
-        if not divides:
-            note_narrow_accesses(context, width, symbols[-1:] or [extent])
-        widths.append(width if divides else 1)
-    group, staged = group.substituted(scaled), [substitute(node, scaled) for node in staged]
-    pair = (group.axes[across], group.axes[-1])
-    vectors = [index.maximum(index.div(side, w), 1) for side, w in zip(tile.sides, widths, strict=True)]
-    steps = dict(zip(pair, map(index.mul, vectors, widths), strict=True))
+    plan, widths = _with_vectors(context, plan)
+    group, staged, tile = plan.group, plan.staged, plan.tile
+    pair = (group.axes[plan.across], group.axes[-1])
+    steps = dict(zip(pair, map(tile.step, (0, 1), widths), strict=True))
     counts = [index.ceildiv(axis.args[0], steps.get(axis, 1)) for axis in group.axes]
     kernel = Kernel(context, "transpose")
     block, thread = kernel.launch(index.product(counts), tile.threads)
@@ -150,12 +208,10 @@ def schedule(context: Context, plan: Plan) -> list[Kernel]:
         runs = []
         for first in range(0, tile.area // widths[along], tile.threads):
             lane = new_lane(widths[along])
-            # With powers of two there is no carry, so the host can divide its part.
-            line, vector = map(index.add, *(index.divmod_(n, vectors[along]) for n in (thread, first)))
-            local = [index.add(index.mul(vector, widths[along]), lane), line][:: -1 if along else 1]
+            local, is_in_tile = tile.place(along, widths[along], thread, first, lane)
             at = corner | {axis: index.add(corner[axis], n) for axis, n in zip(pair, local, strict=True)}
             inside = scalar.all_of(
-                *(index.less(substitute(at[x], {lane: index.ZERO}), x.args[0]) for x in pair)
+                is_in_tile, *(index.less(substitute(at[x], {lane: index.ZERO}), x.args[0]) for x in pair)
             )
             runs.append((Lanes(kernel, widths[along], lane, at, inside), tile.slot(local)))
         return runs
@@ -167,8 +223,9 @@ def schedule(context: Context, plan: Plan) -> list[Kernel]:
     ]
     start_loads(kernel, (value for _, _, values, _ in loads for value in values))
     for lanes, place, values, shared in loads:
-        for at, value in zip(lanes.expand(place), values, strict=True):
-            kernel.write(shared, at, scalar.cast(value, shared.dtype))
+        with kernel.when(lanes.active) if isinstance(tile, _FlatTile) else contextlib.nullcontext():
+            for at, value in zip(lanes.expand(place), values, strict=True):
+                kernel.write(shared, at, scalar.cast(value, shared.dtype))
     kernel.do("__syncthreads")
     for lanes, place in sweep(1):
         cached = {
