@@ -61,8 +61,10 @@ TTO_FUNCTION T column_reduce(T value, unsigned width) {
   __syncthreads();
   const unsigned step = width < 32 ? 32 : width;
   if (All) value = parts[threadIdx.x & (step - 1)];
-  if (All || threadIdx.x < width)
-    for (unsigned i = (threadIdx.x & (step - 1)) + step; i < blockDim.x; i += step) value = Op()(value, parts[i]);
+  if (!All && threadIdx.x >= width) return value;
+#pragma unroll  // Written out, the reads need not wait for each other.
+  for (unsigned part = 1; part < 8; ++part)
+    if (part * step < blockDim.x) value = Op()(value, parts[(threadIdx.x & (step - 1)) + part * step]);
   return value;
 }
 

@@ -198,6 +198,12 @@ def test_column_reductions(gpu_code, name, dtype):
         check(op, lambda x: (x.mean(0), x.amin(0)), gpu_code, dtype, shape)
 
 
+def test_small_column_reductions_have_strips_of_every_width(gpu_code, name):
+    op = define(name, lambda x: (R.sum(x, 0), R.argmax(x, 0)), (ROWS, F32))
+    for d in (1024, 1056, 1060, 2116, 1057):
+        check(op, lambda x: (x.sum(0), x.argmax(0)), gpu_code, F32, (515, d))
+
+
 def test_reductions_over_middle_and_outer_axes(gpu_code, name):
     op = define(name, lambda x: (R.nn.softmax(x, 1), R.variance(x, (0, 2))), (("a", "b", "c"), F32))
     for shape in ((3, 50, 8), (2, 7, 33), (20, 3, 400)):

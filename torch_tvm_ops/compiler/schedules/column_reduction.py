@@ -15,6 +15,7 @@ from torch_tvm_ops.compiler.passes.fusion import Group, Step, neutral
 
 THREADS = 256
 ACROSS = 32
+SECTOR = 8  # columns: a narrower strip would leave part of each 32 bytes that it fetches unused
 UNROLL = 4
 FEW_TURNS = 8  # These take less time than a second kernel.
 CACHED = 2**20  # vectors
@@ -44,9 +45,11 @@ def _kernels(context: Context, columns: Columns, rebasers: online.Rebasers, may_
     group, width, count, length = columns.group, columns.width, columns.count, columns.length
     steps, vectors = group.with_role("reduce"), columns.vectors
     unroll = UNROLL if width > 1 else 2 * UNROLL
-    # Small inputs and partial results are cached, so they go for depth and not for wide lines.
+    # Small inputs and partial results are cached, so they go for depth and many blocks, not for wide lines.
     is_small = index.host("<=", index.mul(vectors, length), CACHED) if may_split else ONE
-    widest = power_of_two(vectors, either(is_small, ACROSS // 4, ACROSS))
+    sector = max(SECTOR // width, 2)
+    filling = power_of_two(index.maximum(index.ceildiv(vectors, MULTIPROCESSORS), sector), ACROSS // 4)
+    widest = power_of_two(vectors, index.maximum(filling, either(is_small, 1, ACROSS)))
     down = power_of_two(index.ceildiv(length, unroll), index.div(THREADS, widest))
     across = index.div(THREADS, down)
     blocks, stride = index.ceildiv(vectors, across), index.mul(down, unroll)
