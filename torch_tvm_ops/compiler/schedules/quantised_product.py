@@ -107,7 +107,9 @@ def _shape(context: Context, plan: Plan) -> Shape:
     width = context.tuned("quantised_product.columns", 4 if is_wide else 2, 2, 4, 8)
     while width > 1 and not plan.halves and height * width * plan.run > MAX_PLAIN_TERMS:
         width //= 2
-    warps = context.tuned("quantised_product.warps", 4 if is_wide else 8, 2, 4, 8)
+    # With fewer blocks than this, four warps in each keep too few loads in flight.
+    is_full = context.at_most(6 * MULTIPROCESSORS * QUADS * 4, index.mul(batch, columns))
+    warps = context.tuned("quantised_product.warps", 4 if is_full else 8, 2, 4, 8)
     size = sum(DTYPES[neutral(step).dtype].size for step in plan.product.sums)
     size *= height * width * QUADS * (1 if plan.halves else QUAD)
     turn = QUAD * plan.run * plan.stretches
