@@ -72,6 +72,16 @@ TTO_FUNCTION void load(uint32_t* words, const T* from, bool active, Index low, I
   for (int i = 0; i < V::kWords; ++i) words[i] = v.words[i];
 }
 
+// Hides from the compiler that loaded words are unchanged, so it decodes them again and need not keep a
+// register for each value. The grid has one axis, so this changes no bit, but ptxas cannot know that.
+template <int Words>
+TTO_FUNCTION void keep_packed(uint32_t* words) {
+#ifdef __CUDA_ARCH__
+#pragma unroll
+  for (int i = 0; i < Words; ++i) asm volatile("xor.b32 %0, %0, %1;" : "+r"(words[i]) : "r"(blockIdx.y));
+#endif
+}
+
 template <class Format, int N, bool Clipped, class Value, class T, class Index>
 TTO_FUNCTION void store(const Value* values, T* to, bool active, Index low, Index high) {
   typedef Vector<T, N> V;

@@ -120,10 +120,22 @@ class Kernel(Values):
 
     def forget_reads(self) -> None:
         """Memory may have changed, so what was computed from it must be computed again."""
+        self._forget("read")
+
+    def keep_packed(self) -> None:
+        """Keeps the loaded vectors as they are in memory, and nothing that was computed from their lanes."""
+        for node, words in list(self.known.items()):
+            if node.op == "vector":
+                tensor, width = node.attr
+                count = -(-width * dtypes.DTYPES[tensor.dtype].size // 4)
+                self.do(f"tto::keep_packed<{count}>", tirx.address_of(words[0]))
+        self._forget("lane")
+
+    def _forget(self, op: str) -> None:
         stale: set[Node] = set()
         for scope in reversed(self.known.maps):  # A node comes after its arguments.
             for node in list(scope):
-                if node.op == "read" or not stale.isdisjoint(node.args):
+                if node.op == op or not stale.isdisjoint(node.args):
                     stale.add(node)
                     del scope[node]
 

@@ -12,7 +12,6 @@ from torch_tvm_ops.compiler.codegen.context import (
     MULTIPROCESSORS,
     Context,
     Declined,
-    power_of_two,
     row_threads,
     shown,
 )
@@ -48,6 +47,7 @@ class Layout:
     max_block: int
     cluster: Node | None = None
     by_warps: bool = False  # Each warp has a run of the row, so its addresses differ by constants.
+    is_packed: bool = False  # Halves stay two to a register, and are decoded for each use.
 
     def vector(self, number: Node, chunk: int) -> Node:
         """Which of the row's vectors a thread's chunk is."""
@@ -126,10 +126,12 @@ def _layout(context: Context, group: Group) -> Layout | Declined:
         )
     if not context.at_most(vectors, wide * BLOCK * CLUSTER):
         return too_long(wide * BLOCK * CLUSTER, "a cluster of blocks")
+    is_packed = streams == 1 and rows.width >= 8
+    wide *= 2 if is_packed else 1
     block = context.tuned("row_reduction.cluster_block", CLUSTER_BLOCK, BLOCK)
-    cluster = power_of_two(index.ceildiv(vectors, wide * block), CLUSTER)
+    cluster = index.minimum(index.ceildiv(vectors, wide * block), CLUSTER)
     warps = index.ceildiv(vectors, index.mul(cluster, wide * 32))
-    return Layout(rows, wide, index.mul(warps, 32), BLOCK, cluster)
+    return Layout(rows, wide, index.mul(warps, 32), BLOCK, cluster, is_packed=is_packed)
 
 
 def schedule(context: Context, layout: Layout) -> list[Kernel]:
@@ -173,6 +175,8 @@ def _one_row(
             helper = f"cluster_reduce<{partials.combiner(step)}, {position}, {int(position == 0)}>"
             total = kernel.call(f"tto::{helper}", empty.dtype, own, empty, layout.cluster, rank)
         kernel.known[step.result] = kernel.value(scalar.cast(total, step.tensor.dtype))
+        if layout.is_packed:
+            kernel.keep_packed()
     rows.single(kernel, row, is_row, index.equal(number, 0)).finish(group.with_role("reduce", "row"))
     for lanes in chunks:
         lanes.finish(group.with_role("element"))
