@@ -38,7 +38,7 @@ def schedule(context: Context, group: Group) -> list[Kernel]:
     running = Running.of(step)
     context.notes += running.notes
     # A recurrence has two registers for each element.
-    elements = context.tuned("column_scan.elements", 16, 8, 32) if step.kind == AFFINE else ELEMENTS
+    elements = context.tuned("column_scan.elements", 32, 8, 16) if step.kind == AFFINE else ELEMENTS
     unroll, empty = min(max(elements // width, 2), 16), running.empty
     # The widest strip that still fills the chip, and no narrower than whole sectors of memory.
     widest = index.maximum(index.ceildiv(columns.vectors, ENOUGH_BLOCKS), 4 if width > 1 else 16)
