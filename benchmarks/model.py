@@ -41,6 +41,10 @@ def decoder(model, run):
     return step
 
 
+def gap(losses: torch.Tensor, reference: torch.Tensor) -> float:
+    return float((losses / reference - 1).abs().max())
+
+
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", action="store_true", help="run both models under torch.compile")
@@ -61,12 +65,12 @@ def main() -> bool:
         if part == "train":
             losses = {name: torch.stack([step() for _ in range(STEPS)]) for name, step in steps.items()}
             print("losses:", {name: f"{each[0]:.3f} to {each[-1]:.3f}" for name, each in losses.items()})
+            if options.compile:  # How far rounding alone takes a bfloat16 run.
+                eager = trainer(stock, stock)
+                drift = gap(torch.stack([eager() for _ in range(STEPS)]), losses["stock"])
+                print(f"the stock model's own gap, eager against compiled: {drift:.3f}")
             results.append(
-                report(
-                    "largest relative gap in the losses",
-                    float((losses["ours"] / losses["stock"] - 1).abs().max()),
-                    0.01,
-                )
+                report("largest relative gap in the losses", gap(losses["ours"], losses["stock"]), 0.01)
             )
         for step in (*steps.values(), *steps.values()):  # Builds and compiles.
             step()
