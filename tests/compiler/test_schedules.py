@@ -191,6 +191,14 @@ def test_whole_tensor_and_long_row_sums(gpu_code, name, dtype):
         check(op, lambda x: (x.sum().to(x.dtype), (x * x).amax(1)), gpu_code, dtype, shape)
 
 
+def test_a_whole_tensor_has_whole_blocks_however_few_its_partial_sums(gpu_code, name):
+    op = define(name, R.sum, (("n",), F32))
+    source = op.build(meta(2**16), arch="sm_90").source
+    assert len(re.findall(r"tto::row_reduce<.*, \(uint\)256\);", source)) == 2
+    for n in (8196, *around(4096 * 256), 4096 * 1025):
+        check(op, torch.sum, gpu_code, F32, (n,))
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_column_reductions(gpu_code, name, dtype):
     op = define(name, lambda x: (R.mean(x, 0), R.min(x, 0)), (ROWS, dtype))

@@ -84,19 +84,20 @@ class Kernel(Values):
         self.statements, self.known = outer, self.known.parents
 
     @contextlib.contextmanager
-    def loop(self, extent: Node) -> Iterator[Node]:
+    def loop(self, extent: Node, may_unroll: bool = True) -> Iterator[Node]:
         if extent is index.ONE:
             yield index.ZERO
             return
-        with self.count(axis := index.axis(extent), extent):
+        with self.count(axis := index.axis(extent), extent, may_unroll):
             yield axis
 
     @contextlib.contextmanager
-    def count(self, axis: Node, turns: Node) -> Iterator[None]:
+    def count(self, axis: Node, turns: Node, may_unroll: bool = True) -> Iterator[None]:
         """A loop in which `axis` goes from 0 up to `turns`, which is worked out before it starts."""
         variable = ir.Var(self.name("i"), self.signed_word)
         start, count = number(0, self.signed_word), self.signed(turns)
-        with self._nested(lambda body: tirx.For(variable, start, count, tirx.ForKind.SERIAL, body)):
+        kind, hints = tirx.ForKind.SERIAL, None if may_unroll else {"disable_unroll": True}
+        with self._nested(lambda body: tirx.For(variable, start, count, kind, body, annotations=hints)):
             self.known[axis] = tirx.Cast(self.word, variable)
             yield
 

@@ -33,10 +33,21 @@ def schedule(context: Context, group: Group) -> list[Kernel]:
     return _kernels(context, PeeledRows.where_clipped(Rows.of(context, group)), rebasers, may_split=True)
 
 
+def _threads(context: Context, rows: Rows, unroll: int, may_split: bool) -> Node:
+    """For a row. A constant spares them the divisions that find their place, and the branches of
+    `row_reduce`, which are much of a short kernel. So a row gets a whole block unless it may be one
+    of many short ones, as partial results are."""
+    if rows.count is ONE or (may_split and context.at_most(THREADS, rows.vectors)):
+        return index.of(THREADS)
+    return index.maximum(power_of_two(index.ceildiv(rows.vectors, unroll), THREADS), rows.least_threads)
+
+
 def _kernels(context: Context, rows: Rows, rebasers: online.Rebasers, may_split: bool) -> list[Kernel]:
     group, steps = rows.group, rows.group.with_role("reduce")
-    unroll = context.tuned("long_reduction.unroll", UNROLL, 2, 8) * (2 if rows.width == 1 else 1)
-    threads = index.maximum(power_of_two(index.ceildiv(rows.vectors, unroll), THREADS), rows.least_threads)
+    unroll = UNROLL
+    if may_split:
+        unroll = context.tuned("long_reduction.unroll", UNROLL, 2, 8) * (2 if rows.width == 1 else 1)
+    threads = _threads(context, rows, unroll, may_split)
     stride = index.mul(threads, unroll)
     splits = ONE
     if may_split and not context.at_most(ENOUGH_BLOCKS, rows.count):
@@ -54,7 +65,8 @@ def _kernels(context: Context, rows: Rows, rebasers: online.Rebasers, may_split:
         kernel, row, is_row, kernel.position(index.add(index.mul(split, threads), number))
     ):
         totals.include(edges, load_chunks(kernel, steps, edges))
-    with kernel.loop(index.ceildiv(rows.vectors, index.mul(stride, splits))) as turn:
+    # A turn has enough loads in flight. Copies of it would only be more code to fetch.
+    with kernel.loop(index.ceildiv(rows.vectors, index.mul(stride, splits)), may_unroll=False) as turn:
         first = kernel.position(
             index.add(index.mul(index.add(index.mul(turn, splits), split), stride), number)
         )
