@@ -72,6 +72,14 @@ TTO_FUNCTION void load(uint32_t* words, const T* from, bool active, Index low, I
   for (int i = 0; i < V::kWords; ++i) words[i] = v.words[i];
 }
 
+// Starts to bring memory into the L2 cache. Unlike an early load, that takes no register.
+template <class T>
+TTO_FUNCTION void prefetch(const T* from, bool active) {
+#ifdef __CUDA_ARCH__
+  if (active) asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+#endif
+}
+
 // Hides from the compiler that loaded words are unchanged, so it decodes them again and need not keep a
 // register for each value. The grid has one axis, so this changes no bit, but ptxas cannot know that.
 template <int Words>

@@ -1,6 +1,7 @@
 """Loops in which each turn builds on the one before: linear ones as scans, and others through shared memory."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -100,6 +101,34 @@ for i, j in T.grid(n, m):
             op(a, x, first), (expected, expected[:, 0 if backwards else -1] if length else first)
         )
     assert steps(op, a, x, first) == ["column_scan", "elementwise"]
+
+
+def down_columns(update, backwards=False, result="h"):
+    t = "d - 1 - s" if backwards else "s"
+    return f"for j in range(m):\n    h = T.float32(0)\n    for s in range(d):\n        t = {t}\n        {update}\n        y[t, j] = {result}"
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_recurrence_down_columns_in_blocks_of_every_shape(gpu_code, name, dtype, backwards):
+    body = down_columns("h = T.float32(a[t, j]) * h + T.float32(x[t, j])", backwards)
+    op = tto.tvm_op(name, script(f"a[d, m]{dtype}, x[d, m]{dtype}, y[d, m]", body))
+    deep = [(1, 256), (17, 258), (1025, 257), (300, 2200), (129, 4097), (65, 10242)]
+    for shape in [*deep, (33, 16386), (33, 40001), (17, 140000)]:
+        a, x = (t.to(getattr(torch, dtype)) for t in inputs(gpu_code, *shape))
+        x[shape[0] // 2, -1] = math.nan
+        expected = unrolled(linear, a, x, backwards=backwards, dim=0)
+        torch.testing.assert_close(op(a, x), expected, equal_nan=True)
+        assert steps(op, a, x) == ["column_scan"]
+
+
+def test_a_recurrence_prefetches_only_what_needs_no_other_load(gpu_code, name):
+    body = down_columns("h = a[rows[t, j], j] * h + x[t, j]")
+    op = tto.tvm_op(name, script("a[n, m], x[d, m], rows[d, m]int32, y[d, m]", body))
+    (a, x), rows = inputs(gpu_code, 600, 260), torch.randint(600, (600, 260), device=gpu_code).int()
+    torch.testing.assert_close(op(a, x, rows), unrolled(linear, a.gather(0, rows.long()), x, dim=0))
+    source = op.build(a, x, rows, arch="sm_90").source
+    assert set(re.findall(r"tto::prefetch\(\(&\((?:p_)?([a-z]+)_", source)) == {"x", "rows"}
 
 
 def test_factors_may_multiply_to_more_or_less_than_a_float_holds(gpu_code, name):

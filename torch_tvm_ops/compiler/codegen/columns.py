@@ -18,7 +18,7 @@ from torch_tvm_ops.compiler.passes.fusion import Group
 
 from .context import Context
 from .kernel import Kernel
-from .lanes import Lanes, align, is_unit_stride, new_lane, vector_width
+from .lanes import VECTOR_BYTES, Lanes, align, is_unit_stride, new_lane, vector_width
 
 SMALL_WINDOW = 32
 
@@ -29,8 +29,8 @@ class Columns:
     width: int  # columns in a thread's vector
 
     @staticmethod
-    def of(context: Context, group: Group) -> "Columns":
-        width = vector_width(group, group.axes[0])
+    def of(context: Context, group: Group, vector_bytes: int = VECTOR_BYTES) -> "Columns":
+        width = max(vector_width(group, group.axes[0]) * vector_bytes // VECTOR_BYTES, 1)
         group = align(context, group, width, lambda bare, at: {bare.axes[0]: at}, whole=[0])
         return Columns(group, width if index.exact_quotient(group.extents[0], width) else 1)
 

@@ -122,6 +122,15 @@ def start_loads(kernel: Kernel, values: Iterable[Node]) -> None:
             kernel.value(node)
 
 
+def prefetch(kernel: Kernel, values: Iterable[Node]) -> None:
+    """Has the L2 cache fetch what these will load, but for loads that would have to wait for others."""
+    for node in walk(*values, skip=kernel.known):
+        if node.op in ("vector", "read") and {"vector", "read"}.isdisjoint(n.op for n in walk(*node.args)):
+            tensor = node.attr[0] if node.op == "vector" else node.attr
+            offset, mask, *_ = node.args
+            kernel.do("tto::prefetch", kernel.address(tensor, offset), mask)
+
+
 def load_chunks(kernel: Kernel, steps: Sequence[Step], chunks: Sequence[Lanes]) -> Loaded:
     """What each step combines, in each of a thread's chunks, with all the loads started."""
     loaded = {step.result: [lanes.expand(step.value) for lanes in chunks] for step in steps}
