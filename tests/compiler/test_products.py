@@ -230,6 +230,14 @@ def test_int8_weights_at_any_size(gpu_code, name, order):
         check_product(op(x, (w if order == "j, k" else w.T).contiguous(), c), x, w.double() * c[:, None])
 
 
+def test_few_columns_of_long_sums_get_sixteen_warps(gpu_code, name):
+    op = loops(name, "x[m, d]float16, w[n, d]int8", "T.float32(x[i, k]) * T.float32(w[j, k])")
+    for m, n, d in [(8, 40, 1088), (1, 33, 601)]:
+        (x,), w = random(gpu_code, F16, (m, d)), codes(gpu_code, torch.int8, n, d)
+        check_product(op(x, w), x, w)
+        assert "__launch_bounds__(512)" in op.build(x, w, arch="sm_90").source
+
+
 def test_what_is_not_finite_stays_in_its_row_and_column(gpu_code, name):
     op = loops(name, "x[m, d]float16, w[n, d]float8_e5m2", "T.float32(x[i, k]) * T.float32(w[j, k])")
     x, w = torch.ones(3, 70, dtype=F16, device=gpu_code), torch.ones(35, 70, device=gpu_code)

@@ -109,7 +109,9 @@ def _shape(context: Context, plan: Plan) -> Shape:
         width //= 2
     # With fewer blocks than this, four warps in each keep too few loads in flight.
     is_full = context.at_most(6 * MULTIPROCESSORS * QUADS * 4, index.mul(batch, columns))
-    warps = context.tuned("quantised_product.warps", 4 if is_full else 8, 2, 4, 8)
+    # With fewer still, so do eight. Only the lowest tiles leave registers for several blocks of sixteen.
+    is_sparse = not is_wide and height == MMA_ROWS
+    warps = context.tuned("quantised_product.warps", 4 if is_full else 16 if is_sparse else 8, 2, 4, 8, 16)
     size = sum(DTYPES[neutral(step).dtype].size for step in plan.product.sums)
     size *= height * width * QUADS * (1 if plan.halves else QUAD)
     turn = QUAD * plan.run * plan.stretches
