@@ -81,17 +81,37 @@ TTO_FUNCTION T* in_block(T* local, unsigned rank) {
 #endif
 
 #if __CUDA_ARCH__ >= 900 || !defined(__CUDA_ARCH__)
-// The same over a cluster of up to 8 blocks, which has called cluster_start. Each block writes its
-// total to all the others, so none reads remote memory and any may leave after its last barrier.
-template <class Op, int Id, bool First, class T>
-TTO_FUNCTION T cluster_reduce(T value, T neutral, unsigned blocks, unsigned rank) {
+// A cluster has up to 8 blocks, and has called cluster_start. Each block writes its total to all the
+// others, so none reads remote memory and any may leave after its last barrier.
+template <int Id, class T>
+TTO_FUNCTION T* cluster_totals() {
   __shared__ T totals[8];
-  value = row_reduce<Op, Id, false>(value, neutral, blockDim.x);
+  return totals;
+}
+
+template <int Id, bool First, class T>
+TTO_FUNCTION void cluster_send(T total, unsigned blocks, unsigned rank) {
   if (First) cluster_wait();  // Every block is running, so its shared memory exists.
-  if (threadIdx.x < blocks) *in_block(&totals[rank], threadIdx.x) = value;
+  if (threadIdx.x < blocks) *in_block(cluster_totals<Id, T>() + rank, threadIdx.x) = total;
+}
+
+TTO_FUNCTION void cluster_barrier() {
   cluster_arrive();
   cluster_wait();
-  return warp_reduce<Op>(threadIdx.x % 8 < blocks ? totals[threadIdx.x % 8] : neutral, 8);
+}
+
+// After a barrier, each 8 neighbouring threads have the blocks' totals between them.
+template <int Id, class T>
+TTO_FUNCTION T cluster_receive(T neutral, unsigned blocks) {
+  return threadIdx.x % 8 < blocks ? cluster_totals<Id, T>()[threadIdx.x % 8] : neutral;
+}
+
+// Every thread gets the cluster's total.
+template <class Op, int Id, bool First, class T>
+TTO_FUNCTION T cluster_reduce(T value, T neutral, unsigned blocks, unsigned rank) {
+  cluster_send<Id, First>(row_reduce<Op, Id, false>(value, neutral, blockDim.x), blocks, rank);
+  cluster_barrier();
+  return warp_reduce<Op>(cluster_receive<Id>(neutral, blocks), 8);
 }
 #endif
 

@@ -173,6 +173,19 @@ def test_reductions_over_a_few_known_points(gpu_code, name, dtype, points):
         check(op, lambda x: (x.softmax(1), x.argmax(1)), gpu_code, dtype, (n, points, d))
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_the_blocks_of_a_long_row_of_halves_meet_once(gpu_code, name, dtype):
+    op = define(name, R.nn.log_softmax, (ROWS, dtype))
+    source = op.build(meta(8, 50257, dtype=dtype), arch="sm_90").source.partition("__global__")[2]
+    assert source.count("tto::cluster_barrier") == 1 and "tto::prefetch" in source
+    for n, d in ((8, 50257), (35, 16392), (8, 131072)):
+        x = (4 * torch.randn(n, d, device=gpu_code)).to(dtype)
+        x[0, -1], x[1, 0], x[2, : d - 3], x[3], x[4] = math.nan, math.inf, -math.inf, -math.inf, 3
+        x[5, -1], x[6, d // 2 :] = 200, -200  # Blocks whose maxima are far apart.
+        for ours, row in zip(op(x), x, strict=True):  # On the CPU, torch's own sum of float16 overflows.
+            assert_like_torch(ours, lambda x: x.double().log_softmax(0).to(x.dtype), row)
+
+
 def test_long_rows_without_clusters(gpu_code, name, monkeypatch):
     op = define(name, R.nn.log_softmax, (ROWS, F32))
     assert "cluster" in op.build(meta(2, 30000), arch="sm_90").source

@@ -40,6 +40,13 @@ def obstacle(group: Group) -> Declined | None:
     return None
 
 
+def rebases_for_free(group: Group) -> bool:
+    """Whether some reductions need another's result, and all can be rebased with no further total."""
+    if not (waiting := _waiting(group)) or not all(_match(group, step) for step in waiting):
+        return False
+    return len(prepare(group)[0].with_role("reduce")) == len(group.with_role("reduce"))
+
+
 def prepare(group: Group) -> tuple[Group, Rebasers]:
     """`group`, with values that are right for any part of a row."""
     rebasers: Rebasers = {}

@@ -4,7 +4,7 @@ A row stays in registers from its load to its last use. Its threads are part of 
 from Hopper on a cluster of blocks. Their number is set at launch, so a few builds serve all widths.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_tvm_ops.compiler.codegen import online, partials
 from torch_tvm_ops.compiler.codegen.columns import reduces_columns
@@ -17,11 +17,11 @@ from torch_tvm_ops.compiler.codegen.context import (
 )
 from torch_tvm_ops.compiler.codegen.edges import PeeledRows
 from torch_tvm_ops.compiler.codegen.kernel import Kernel, Variable
-from torch_tvm_ops.compiler.codegen.lanes import Lanes, combine, start_loads
+from torch_tvm_ops.compiler.codegen.lanes import Lanes, combine, prefetch, start_loads
 from torch_tvm_ops.compiler.codegen.rows import Rows, launch_rows
 from torch_tvm_ops.compiler.ir import index, scalar
 from torch_tvm_ops.compiler.ir.index import ONE, ZERO
-from torch_tvm_ops.compiler.ir.node import Node
+from torch_tvm_ops.compiler.ir.node import Node, substitute
 from torch_tvm_ops.compiler.ir.tensor import Reduce, Tensor
 from torch_tvm_ops.compiler.passes.fusion import Group, Step, neutral
 
@@ -36,6 +36,7 @@ ONE_WAVE = MULTIPROCESSORS * 1024  # With fewer vectors than this, latency is al
 MANY_REDUCTIONS = 4  # With so many, shuffles cost more than memory, so a short row gets fewer threads.
 CLUSTER = 8
 CLUSTER_BLOCK = 256  # Smaller blocks let one load while another on its multiprocessor computes.
+ROWS_AHEAD = 32  # that a cluster prefetches. So many of the longest packed rows still stay in the L2 cache.
 COLUMN_SLOTS = 8192  # elements of column sums that a multiprocessor keeps
 
 
@@ -48,6 +49,7 @@ class Layout:
     cluster: Node | None = None
     by_warps: bool = False  # Each warp has a run of the row, so its addresses differ by constants.
     is_packed: bool = False  # Halves stay two to a register, and are decoded for each use.
+    rebasers: online.Rebasers | None = None  # With these, a cluster's blocks meet once for all reductions.
 
     def vector(self, number: Node, chunk: int) -> Node:
         """Which of the row's vectors a thread's chunk is."""
@@ -131,7 +133,13 @@ def _layout(context: Context, group: Group) -> Layout | Declined:
     block = context.tuned("row_reduction.cluster_block", CLUSTER_BLOCK, BLOCK)
     cluster = index.minimum(index.ceildiv(vectors, wide * block), CLUSTER)
     warps = index.ceildiv(vectors, index.mul(cluster, wide * 32))
-    return Layout(rows, wide, index.mul(warps, 32), BLOCK, cluster, is_packed=is_packed)
+    spread = Layout(rows, wide, index.mul(warps, 32), BLOCK, cluster, is_packed=is_packed)
+    is_lean = is_packed and len(rows.group.reads()) == 1 and len(rows.group.with_role("reduce")) == 2
+    if not (is_lean and online.rebases_for_free(rows.group)):
+        return spread
+    group, rebasers = online.prepare(rows.group)
+    # The larger bound keeps ptxas to 64 registers, which a lean group fits in. More would cost occupancy.
+    return replace(spread, rows=replace(rows, group=group), max_block=2 * BLOCK, rebasers=rebasers)
 
 
 def schedule(context: Context, layout: Layout) -> list[Kernel]:
@@ -156,13 +164,37 @@ def _one_row(
     kernel: Kernel, layout: Layout, row: Node, is_row: Node, number: Node, rank: Node = ZERO
 ) -> list[Lanes]:
     rows, group = layout.rows, layout.rows.group
-    chunks = [
-        rows.lanes(kernel, row, is_row, layout.vector(number, chunk), chunk == 0)
+    chunks = _vectors(kernel, layout, row, is_row, number) + rows.edges(kernel, row, is_row, number)
+    start_loads(kernel, _streamed(rows, chunks))
+    if layout.rebasers is None:
+        _reduce_in_turn(kernel, layout, chunks, rank)
+    else:  # The blocks of a cluster load and compute in step, so memory would idle in between.
+        later = index.add(row, ROWS_AHEAD)
+        is_later, later = index.less(later, rows.count), kernel.position(later, rows.count)
+        prefetch(kernel, _streamed(rows, _vectors(kernel, layout, later, is_later, number)))
+        _reduce_blocks_then_cluster(kernel, layout, layout.rebasers, chunks, rank)
+    rows.single(kernel, row, is_row, index.equal(number, 0)).finish(group.with_role("reduce", "row"))
+    for lanes in chunks:
+        lanes.finish(group.with_role("element"))
+    return chunks
+
+
+def _vectors(kernel: Kernel, layout: Layout, row: Node, is_row: Node, number: Node) -> list[Lanes]:
+    return [
+        layout.rows.lanes(kernel, row, is_row, layout.vector(number, chunk), chunk == 0)
         for chunk in range(layout.chunks)
     ]
-    chunks += rows.edges(kernel, row, is_row, number)
-    streamed = [read for read in group.reads() if read.varies_with(group.axes[0]) or rows.count is ONE]
-    start_loads(kernel, (value for read in streamed for lanes in chunks for value in lanes.expand(read)))
+
+
+def _streamed(rows: Rows, chunks: list[Lanes]) -> list[Node]:
+    """What these chunks read that other rows do not."""
+    reads = [read for read in rows.group.reads() if read.varies_with(rows.group.axes[0]) or rows.count is ONE]
+    return [value for read in reads for lanes in chunks for value in lanes.expand(read)]
+
+
+def _reduce_in_turn(kernel: Kernel, layout: Layout, chunks: list[Lanes], rank: Node) -> None:
+    """Each reduction is over the whole row before the next starts."""
+    group = layout.rows.group
     for position, step in enumerate(group.with_role("reduce")):
         empty = neutral(step)
         own = combine(step.reduction, [lanes.fold(step, lanes.expand(step.value), empty) for lanes in chunks])
@@ -177,10 +209,40 @@ def _one_row(
         kernel.known[step.result] = kernel.value(scalar.cast(total, step.tensor.dtype))
         if layout.is_packed:
             kernel.keep_packed()
-    rows.single(kernel, row, is_row, index.equal(number, 0)).finish(group.with_role("reduce", "row"))
-    for lanes in chunks:
-        lanes.finish(group.with_role("element"))
-    return chunks
+
+
+def _reduce_blocks_then_cluster(
+    kernel: Kernel, layout: Layout, rebasers: online.Rebasers, chunks: list[Lanes], rank: Node
+) -> None:
+    """Each block reduces its part as if that were the row, so softmax waits for the others only once."""
+    steps = layout.rows.group.with_role("reduce")
+    in_block: dict[Node, Node] = {}
+    totals = []
+    for position, step in enumerate(steps):
+        empty, helper = neutral(step), f"tto::row_reduce<{partials.combiner(step)}, {position}, 0>"
+        parts = [
+            lanes.fold(step, [substitute(value, in_block) for value in lanes.expand(step.value)], empty)
+            for lanes in chunks
+        ]
+        totals.append(kernel.call(helper, empty.dtype, combine(step.reduction, parts), empty, layout.threads))
+        in_block[step.result] = scalar.cast(totals[-1], step.tensor.dtype)
+        kernel.keep_packed()
+    for position, total in enumerate(totals):
+        kernel.do(f"tto::cluster_send<{position}, {int(position == 0)}>", total, layout.cluster, rank)
+    kernel.do("tto::cluster_barrier")
+    received: dict[Node, Node] = {}
+    for position, step in enumerate(steps):
+        empty = neutral(step)
+        total = kernel.call(f"tto::cluster_receive<{position}>", empty.dtype, empty, layout.cluster)
+        received[step.result] = scalar.cast(total, step.tensor.dtype)
+    in_row: dict[Node, Node] = {}
+    for step in steps:
+        empty = neutral(step)
+        share = scalar.cast(online.share(rebasers, step, received, in_row), empty.dtype)
+        helper = f"tto::warp_reduce<{partials.combiner(step)}>"
+        total = kernel.call(helper, empty.dtype, share, index.of(CLUSTER))
+        in_row[step.result] = scalar.cast(total, step.tensor.dtype)
+        kernel.known[step.result] = kernel.value(in_row[step.result])
 
 
 def _with_column_sums(context: Context, layout: Layout) -> list[Kernel]:
