@@ -45,10 +45,23 @@ typedef struct {
   int64_t grid[3], block[3], cluster[3], shared_bytes, flags;
 } TtoLaunch;
 
-enum { TTO_NONE, TTO_INT, TTO_FLOAT, TTO_BOOL, TTO_INTS, TTO_BOOLS, TTO_TENSOR };
+enum {
+  TTO_NONE,
+  TTO_INT,
+  TTO_FLOAT,
+  TTO_BOOL,
+  TTO_INTS,
+  TTO_BOOLS,
+  TTO_TENSOR,  /* a view of slot `i`: `list` holds its offset, `count` sizes and `count` strides */
+  TTO_SLOT,    /* the tensor in slot `i`, as it is */
+  TTO_COPY,    /* as TTO_LIST of one, for the operator to change: a copy is passed, and follows its results */
+  TTO_LIST,    /* `list` points at `count` TtoArguments */
+  TTO_TEXT,    /* `list` points at `count` bytes */
+  TTO_DEVICE,  /* named by such text. With none, it is the call's own. */
+  TTO_COMPLEX  /* `f`, and the bits of the imaginary part in `i` */
+};
 
-/* An argument of a torch operator. A tensor is a view: `i` is its slot, and `list` holds its
- * offset, `count` sizes and `count` strides. */
+/* An argument of a torch operator. */
 typedef struct {
   int32_t kind, count;
   int64_t i;
@@ -56,7 +69,11 @@ typedef struct {
   const int64_t* list;
 } TtoArgument;
 
-/* What a torch operator must return. A size of -1 is filled in. A slot of -1 drops the result. */
+/* In place of a result's dtype: no kernel reads it, so it is kept as it comes, on any device, in any layout. */
+#define TTO_OPAQUE (-1)
+
+/* What a torch operator must return, with lists spread out. A size of -1 is filled in, and so is a number, as
+ * shape[0]. A slot of -1 drops the result. */
 typedef struct {
   int32_t slot, dtype, ndim;
   int64_t* shape;

@@ -1,5 +1,5 @@
 /* Included once by the generated host code of each op library. */
-#include "abi.h"
+#include "reals.h"
 
 #define TTO_EXPORT __attribute__((visibility("default")))
 #define TTO_TRY(status) if (status) return -1

@@ -27,6 +27,7 @@ LAYERS = [
     "frontends.graphs",
     "frontends.cuda",
     "frontends.cute",
+    "frontends.traced",
     "frontends.triton",
     "frontends.tvmscript",
     "frontends",

@@ -1,7 +1,7 @@
-"""Write a kernel in TVMScript, CUDA, CuteDSL or Triton; get a native PyTorch operator."""
+"""Write a kernel in PyTorch, TVMScript, CUDA, CuteDSL or Triton; get a native PyTorch operator."""
 
 from . import moved
-from .api import cuda_op, cute_op, triton_op, tvm_op
+from .api import cuda_op, cute_op, torch_op, triton_op, tvm_op
 from .built_in import vector_add
 from .deploy.bundle import load, save
 from .errors import BundleError, CallError, CompileError, DefinitionError
@@ -22,6 +22,7 @@ __all__ = [
     "cute_op",
     "load",
     "save",
+    "torch_op",
     "triton_op",
     "tvm_op",
     "vector_add",

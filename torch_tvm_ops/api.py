@@ -1,4 +1,4 @@
-"""The four ways to define an op. docs/api.md describes their arguments."""
+"""The five ways to define an op. docs/api.md describes their arguments."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,12 +9,15 @@ from .builder.recipe import Recipe
 from .errors import DefinitionError
 from .frontends.cuda import CudaRecipe
 from .frontends.cute import CuteRecipe
+from .frontends.traced.annotations import read_schema
+from .frontends.traced.function import Settings, TracedFunction
 from .frontends.triton import TritonRecipe
 from .frontends.tvmscript import script_recipe
-from .keywords import CudaKeywords, LaunchKeywords, Sizes, TritonKeywords, TvmKeywords
+from .keywords import CudaKeywords, LaunchKeywords, Sizes, TorchKeywords, TritonKeywords, TvmKeywords
 from .pytorch.op import Op, qualified
 from .pytorch.tuning import tuned
-from .spec.reader import Options, read_signature
+from .spec.fingerprint import digest
+from .spec.reader import Options, read_signature, strings
 from .spec.schema import Schema
 from .spec.signature import Signature
 
@@ -42,6 +45,34 @@ def _required(signature: str | None, options: Options) -> Signature:
     if signature is None:
         raise DefinitionError('only TVMScript can do without a `signature`, such as "(x: T[n]) -> T[n]"')
     return read_signature(signature, options)
+
+
+@overload
+def torch_op(name: str, **keywords: Unpack[TorchKeywords]) -> Callable[[Callable[..., Any]], Op]: ...
+@overload
+def torch_op(name: str, source: Callable[..., Any], **keywords: Unpack[TorchKeywords]) -> Op: ...
+def torch_op(
+    name: str,
+    source: Callable[..., Any] | None = None,
+    *,
+    mutates_args: Iterable[str] = (),
+    specialize: Iterable[str] = (),
+    fast_math: bool = False,
+    tune: bool = False,
+) -> Op | Callable[[Any], Op]:
+    """An Op from a PyTorch function with annotations, which is traced for each class of call.
+
+    With no `source`, a decorator.
+    """
+
+    def frontend(source: Any) -> tuple[Schema, Recipe]:
+        schema = read_schema(source, strings(mutates_args, "mutates_args"))
+        settings = Settings(
+            strings(specialize, "specialize"), bool(fast_math), tuned if tune else Settings.finish
+        )
+        return schema, TracedFunction(source, schema, settings, digest(getattr(source, "__code__", None), bool(tune)))
+
+    return _define(name, source, None, frontend)
 
 
 @overload

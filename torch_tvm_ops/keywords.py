@@ -18,6 +18,13 @@ class Keywords(TypedDict, total=False):
     fast_math: bool
 
 
+class TorchKeywords(TypedDict, total=False):
+    mutates_args: Iterable[str]
+    specialize: Iterable[str]
+    fast_math: bool
+    tune: bool
+
+
 class TvmKeywords(Keywords, total=False):
     entry: str | None
     externs: Mapping[str, Op] | None

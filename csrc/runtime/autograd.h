@@ -9,6 +9,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include "frame.h"
+#include "leaves.h"
 
 // The node stands on C++ classes that torch changes freely. Under a release that it does not compile
 // with, builder/runtime.py leaves it out, and Python records every derived gradient.
@@ -32,26 +33,40 @@ class AutogradKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const Op& op = *op_.load();
     const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, op.num_arguments);
-    uint64_t wanted = 0;
-    for (int i = 0; i < op.num_arguments; ++i) {
-      if (!arguments[i].isTensor()) continue;
-      const at::Tensor& tensor = arguments[i].toTensor();
-      if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->autograd_meta()) continue;
-      if (tensor._fw_grad(0).defined()) return in_python(handle, stack);
-      if (at::GradMode::is_enabled() && tensor.requires_grad()) wanted |= uint64_t{1} << i;
+    Needs needs;
+    for (const c10::IValue& argument : arguments) {
+      if (argument.isTensor()) needs.add(argument.toTensor());
+      else if (C10_UNLIKELY(argument.isList())) needs.add_all(argument.toListRef());
     }
-    if (wanted) call_and_record(op, wanted, handle, keys, stack);
-    else below_autograd(handle, keys, stack);
+    if (needs.tangent) in_python(handle, stack);
+    else if (!needs.gradient) below_autograd(handle, keys, stack);
+    else if (op.is_traced) call_and_record_traced(op, handle, keys, stack);
+    else call_and_record(op, handle, keys, stack);
   }
 
  private:
+  struct Needs {
+    bool tangent = false, gradient = false;
+
+    void add(const at::Tensor& tensor) {
+      if (!tensor.defined() || !tensor.unsafeGetTensorImpl()->autograd_meta()) return;
+      tangent |= tensor._fw_grad(0).defined();
+      gradient |= at::GradMode::is_enabled() && tensor.requires_grad();
+    }
+
+    C10_NOINLINE void add_all(c10::ArrayRef<c10::IValue> values) {
+      for (const c10::IValue& value : values)
+        if (value.isTensor()) add(value.toTensor());
+    }
+  };
+
   // Inlined, it would slow the calls that need no gradient.
-  C10_NOINLINE void call_and_record(const Op& op, uint64_t wanted, const c10::OperatorHandle& handle,
-                                    c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  C10_NOINLINE void call_and_record(const Op& op, const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                                    torch::jit::Stack* stack) {
     const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, op.num_arguments);
     const c10::OperatorHandle* recorder = op.recorder;
     const bool is_plain = std::none_of(arguments.begin(), arguments.end(), is_wrapped);
-    const DerivedGradient* derived = is_plain && !recorder ? find(op, arguments.data(), wanted) : nullptr;
+    const DerivedGradient* derived = is_plain && !recorder ? find(op, arguments.data()) : nullptr;
     const bool would_hide_op = derived && derived->forward && keys.has(c10::DispatchKey::Python);
     if (!is_plain || !(recorder || derived) || would_hide_op) return in_python(handle, stack);
 
@@ -67,6 +82,29 @@ class AutogradKernel final : public c10::OperatorKernel {
     if (recorder) return record_in_python(*recorder, given, results);
     DerivedBackward::record(*derived, given, results);
     stack->resize(base + derived->num_outputs);
+  }
+
+  // A trace's forward always runs in the op's place, and is of the same definition as its backward.
+  C10_NOINLINE static void call_and_record_traced(const Op& op, const c10::OperatorHandle& handle,
+                                                  c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    Leaves leaves(*stack, op.num_arguments);
+    const c10::ArrayRef<c10::IValue> given = leaves.values();
+    const bool is_plain = !keys.has(c10::DispatchKey::Python) && std::none_of(given.begin(), given.end(), is_wrapped);
+    for (Signature* signature = op.signatures; is_plain && signature; signature = signature->next) {
+      const DerivedGradient* derived = leaves.may_fit(*signature) ? find(*signature, given.data()) : nullptr;
+      if (!derived) continue;
+      torch::jit::Stack results = given.vec();
+      {
+        const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset);
+        call_packed(*derived->forward, results);
+      }
+      DerivedBackward::record(*derived, given, results);
+      stack->resize(leaves.base());
+      stack->insert(stack->end(), results.begin(), results.begin() + derived->num_outputs);
+      return leaves.group_results(*signature);
+    }
+    leaves.undo();
+    in_python(handle, stack);
   }
 
   static void in_python(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
@@ -86,16 +124,23 @@ class AutogradKernel final : public c10::OperatorKernel {
     return argument.isTensor() && argument.toTensor().key_set().has_any(kWrappers);
   }
 
-  static const DerivedGradient* find(const Op& op, const c10::IValue* arguments, uint64_t wanted) {
-    if (!DerivedBackward::kIsBuilt) return nullptr;
+  static const DerivedGradient* find(const Op& op, const c10::IValue* arguments) {
     for (Signature* signature = op.signatures; signature; signature = signature->next) {
       if (!signature->gradients.load() || !signature->may_fit(arguments)) continue;
-      for (const DerivedGradient* gradient = signature->gradients; gradient; gradient = gradient->next) {
-        if (gradient->wanted != wanted || !gradient->has_dtypes_of(arguments)) continue;
-        // The op checks the sizes anyway. Another in its place would too, but under its own name.
-        if (!gradient->forward && signature->specialized.empty()) return gradient;
-        if (Frame frame(*signature); frame.bind(arguments) && frame.has_key(gradient->key)) return gradient;
-      }
+      if (const DerivedGradient* gradient = find(*signature, arguments)) return gradient;
+    }
+    return nullptr;
+  }
+
+  static const DerivedGradient* find(Signature& signature, const c10::IValue* arguments) {
+    if (!DerivedBackward::kIsBuilt) return nullptr;
+    for (const DerivedGradient* gradient = signature.gradients; gradient; gradient = gradient->next) {
+      if (!gradient->may_serve(arguments)) continue;
+      // The op checks the sizes anyway. Another in its place would too, but under its own name.
+      if (!gradient->forward && signature.specialized.empty()) return gradient;
+      Frame frame(signature);
+      if (!frame.bind(arguments) || !frame.has_key(gradient->key)) continue;
+      if (!signature.is_traced || !frame.needs_copies) return gradient;  // A trace holds only for its strides.
     }
     return nullptr;
   }

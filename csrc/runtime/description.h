@@ -25,7 +25,7 @@ struct Operand {
   explicit Operand(Tokens& t)
       : name(t.next<std::string>()), kind(Kind(t.next())), slot(t.next()), dtype(t.next()),
         star(t.next()), strided(t.next()), optional(t.next()), mutated(t.next()), zeros(t.next()),
-        dynamic(t.next()), shape(t.list<Expression>()) {}
+        dynamic(t.next()), on_cpu(t.next()), shape(t.list<Expression>()) {}
 
   std::string name;
   Kind kind;
@@ -34,6 +34,7 @@ struct Operand {
   int star;   // which *name its leading dimensions are, or -1
   bool strided, optional, mutated, zeros;
   bool dynamic;  // its shape depends on data
+  bool on_cpu;   // though the call is on a GPU
   std::vector<Expression> shape;
 };
 
@@ -43,6 +44,13 @@ struct Solution {
   int slot, operand, axis;
   int64_t scale;
   Expression offset;
+};
+
+// How a trace's output is seen by its caller: see spec/arrangement.py.
+struct Layout {
+  explicit Layout(Tokens& t) : axes(t.list<Number>()), shape(t.list<Expression>()), strides(t.list<Expression>()) {}
+  std::vector<Number> axes;
+  std::vector<Expression> shape, strides;
 };
 
 struct Variant {
@@ -66,32 +74,36 @@ inline c10::OperatorHandle find_operator(const std::string& name) {
 // How to record the calls with one key in which the same arguments require a gradient.
 struct DerivedGradient {
   explicit DerivedGradient(Tokens& t)
-      : name(t.next<std::string>()), wanted(t.next<uint64_t>()), key(t.list<Number>()),
+      : name(t.next<std::string>()), wanted(t.list<Number>()), key(t.list<Number>()),
         backward(find_operator(t.next<std::string>())), num_arguments(t.next()), num_outputs(t.next()),
-        unread(t.next<uint64_t>()), saved(t.list<Number>()), fills_zeros(t.next()), dtypes(t.list<Number>()),
-        places(t.list<Number>()) {
-    if (!saved.empty()) forward = find_operator(t.next<std::string>());
+        unread(t.list<Number>()), saved(t.list<Number>()), fills_zeros(t.next()), dtypes(t.list<Number>()),
+        places(t.list<Number>()), constant(t.list<Number>()), is_packed(t.next()) {
+    if (is_packed || !saved.empty()) forward = find_operator(t.next<std::string>());
   }
 
-  bool has_dtypes_of(const c10::IValue* arguments) const {
+  // Whether the arguments have its dtypes, and the same ones require a gradient.
+  bool may_serve(const c10::IValue* arguments) const {
     for (size_t i = 0; i < num_arguments; ++i) {
       const bool is_given = arguments[i].isTensor() && arguments[i].toTensor().defined();
       if (dtypes[i].value != (is_given ? int(arguments[i].toTensor().scalar_type()) : -1)) return false;
+      if (wanted[i].value != (is_given && arguments[i].toTensor().requires_grad())) return false;
     }
     return true;
   }
 
-  std::string name;         // of its autograd node
-  uint64_t wanted;          // a bit for each argument that requires a gradient
-  std::vector<Number> key;  // as Frame::key
+  std::string name;            // of its autograd node
+  std::vector<Number> wanted;  // for each argument, whether it requires a gradient
+  std::vector<Number> key;     // as Frame::key
   c10::OperatorHandle backward;
   size_t num_arguments;
   int64_t num_outputs;
-  uint64_t unread;             // a bit for each tensor argument of which the backward needs only the shape
+  std::vector<Number> unread;  // for each argument, whether it is a tensor of which the backward needs only the shape
   std::vector<Number> saved;   // the positions, among the results of `forward`, of those that the backward takes
   bool fills_zeros;            // The backward needs a gradient for every result, used or not.
   std::vector<Number> dtypes;  // of the backward's arguments; -1 for a scalar, and for one that the call left out
   std::vector<Number> places;  // for each tensor argument, which of the backward's results is its gradient, or -1
+  std::vector<Number> constant;  // for each result of `forward`, whether it has no gradient whatever its dtype
+  bool is_packed;                // Its two ops take and give lists: see `call_packed`.
   std::optional<c10::OperatorHandle> forward;  // It runs in the op's place, and may give more results.
   const DerivedGradient* next = nullptr;
 };
@@ -101,7 +113,8 @@ struct Signature {
       : title(title), num_arguments(t.next()), num_outputs(t.next()), num_values(t.next()),
         num_dtypes(t.next()), num_stars(t.next()), operands(t.list<Operand>()),
         solutions(t.list<Solution>()), conditions(t.list<Expression>()),
-        specialized(t.list<Number>()) {
+        specialized(t.list<Number>()), is_traced(t.next()), structure(t.list<Number>()), groups(t.list<Number>()),
+        layouts(t.list<Layout>()) {
     for (const Operand& operand : operands) mutates |= operand.mutated;
   }
 
@@ -133,6 +146,9 @@ struct Signature {
   std::vector<Solution> solutions;
   std::vector<Expression> conditions;
   std::vector<Number> specialized;
+  bool is_traced;  // Its arguments are then the leaves of a call, and it has spec/arrangement.py's three lists.
+  std::vector<Number> structure, groups;
+  std::vector<Layout> layouts;
   bool mutates = false;
   std::atomic<uint64_t> warned{0};  // a bit for each argument whose copy has been reported
   std::atomic<Variant*> variants{nullptr};
@@ -143,7 +159,7 @@ struct Signature {
 // One definition of a name. Nothing in it is ever freed: another thread may be inside a call while
 // the op is redefined.
 struct Op {
-  explicit Op(int num_arguments) : num_arguments(num_arguments) {}
+  Op(int num_arguments, bool is_traced) : num_arguments(num_arguments), is_traced(is_traced) {}
 
   // At the end, so that meeting a new kind of call never slows the first.
   void add(Signature* signature) {
@@ -153,6 +169,7 @@ struct Op {
   }
 
   int num_arguments;                            // all that is needed of its schema
+  bool is_traced;                               // Its signatures are for the leaves of a call: see leaves.h.
   std::atomic<Signature*> signatures{nullptr};  // those that have been called; most ops have one
   std::atomic<const c10::OperatorHandle*> recorder{nullptr};  // for a backward from `register_autograd`
 };

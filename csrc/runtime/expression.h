@@ -3,10 +3,13 @@
 
 #include <c10/util/Exception.h>
 
+#include <array>
 #include <cstdint>
 #include <sstream>
 #include <string>
 #include <vector>
+
+#include "../reals.h"
 
 namespace tto {
 
@@ -75,7 +78,7 @@ class Expression {
  private:
   static constexpr int kMaxStack = 256;
   enum Op { kNumber, kSymbol, kAdd, kSub, kMul, kDiv, kMod, kCeilDiv, kMin, kMax, kEq, kNe, kLt,
-            kLe, kGt, kGe, kAnd, kOr, kNot, kTruth, kNextPow2 };
+            kLe, kGt, kGe, kAnd, kOr, kNot, kTruth, kNextPow2, kFirstReal };
 
   struct Step {
     explicit Step(Tokens& tokens) : op(Op(tokens.next())), operand(tokens.next()) {}
@@ -98,11 +101,20 @@ class Expression {
       case kGe: a = a >= b; return true;
       default: break;
     }
+    if (op >= kFirstReal) return combine_reals(op, a, b);
     if (b == 0 || (b == -1 && a == INT64_MIN)) return false;
     int64_t quotient = a / b, rest = a % b;
     if (rest != 0 && (rest < 0) != (b < 0)) --quotient, rest += b;
     a = op == kMod ? rest : quotient + (op == kCeilDiv && rest != 0);
     return true;
+  }
+
+  C10_NOINLINE static bool combine_reals(Op op, int64_t& a, int64_t b) {
+    static constexpr std::array kFunctions{tto_ratio,    tto_real_add,      tto_real_mul,  tto_real_div,
+                                           tto_real_pow, tto_real_floordiv, tto_real_less, tto_real_equal};
+    TtoCall call{};
+    a = kFunctions[op - kFirstReal](&call, a, b);
+    return !call.fault;
   }
 
   std::vector<Step> steps_;

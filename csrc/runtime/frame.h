@@ -25,6 +25,7 @@ inline bool is_aligned(const at::Tensor& tensor) {
 struct View {
   Sizes shape, strides;
   DLTensor dlpack;
+  bool is_opaque = false;  // an output that is handed on as an operator gave it
 };
 
 struct Frame {
@@ -48,6 +49,7 @@ struct Frame {
         return false;
       }
     }
+    if (C10_UNLIKELY(device.is_meta())) device = c10::kCPU;  // A traced function may take no tensor.
     if (!bind_dimensions()) return false;
     for (const Expression& condition : signature.conditions)
       if (!condition.holds(values.data())) return false;
@@ -138,8 +140,8 @@ struct Frame {
 
   bool bind_tensor(int i, const at::Tensor& tensor) {
     const Operand& operand = signature.operands[i];
-    if (device.is_meta()) device = tensor.device();
-    if (tensor.device() != device || tensor.layout() != c10::kStrided) return false;
+    if (device.is_meta() && !operand.on_cpu) device = tensor.device();
+    if (tensor.device() != (operand.on_cpu ? c10::kCPU : device) || tensor.layout() != c10::kStrided) return false;
     if (operand.dtype < 0 && key[-1 - operand.dtype] < 0)
       key[-1 - operand.dtype] = int(tensor.scalar_type());
     if (tensor.scalar_type() != dtype(operand)) return false;

@@ -8,7 +8,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
-#include "description.h"
+#include "leaves.h"
 
 namespace tto {
 
@@ -38,15 +38,17 @@ class DerivedBackward final : public torch::autograd::Node {
                      c10::ArrayRef<c10::IValue> results) {
     auto* node = new DerivedBackward(gradient, edges_of(arguments));
     const Pointer owner = own<Node>(node, static_cast<Pointer*>(nullptr));
-    for (const c10::IValue& result : results) {
-      const at::Tensor& tensor = result.toTensor();
-      if (tensor.is_floating_point()) torch::autograd::set_history(tensor, owner);
-      else node->add_input_metadata(tensor);
+    for (size_t i = 0; i < results.size(); ++i) {
+      const at::Tensor& tensor = results[i].toTensor();
+      if (!tensor.defined()) node->add_input_metadata(undefined_input());
+      else if (gradient.constant[i].value || !torch::autograd::isDifferentiableType(tensor.scalar_type()))
+        node->add_input_metadata(tensor);
+      else torch::autograd::set_history(tensor, owner);
     }
     node->slots_.reserve(arguments.size() + gradient.saved.size() + gradient.fills_zeros * results.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (!arguments[i].isTensor()) node->slots_.emplace_back().scalar = arguments[i];
-      else if (gradient.unread >> i & 1) node->save_shape(arguments[i].toTensor());
+      else if (gradient.unread[i].value) node->save_shape(arguments[i].toTensor());
       else node->save(arguments[i].toTensor(), false);
     }
     for (const Number& position : gradient.saved) {
@@ -184,7 +186,7 @@ class DerivedBackward final : public torch::autograd::Node {
     };
     const size_t first_grad = gradient.num_arguments + gradient.saved.size();
     for (size_t i = 0; i < gradient.num_arguments; ++i) {
-      if (!(gradient.unread >> i & 1)) continue;
+      if (!gradient.unread[i].value) continue;
       const Shape shape = stack[i].toSymIntVector();
       stack[i] = at::empty_strided_symint(shape, Shape(shape.size(), 0), options(i));
     }
@@ -195,10 +197,15 @@ class DerivedBackward final : public torch::autograd::Node {
       if (grad.defined()) stack[i] = grad.layout() == c10::kStrided ? std::move(grad) : grad.to_dense();
       else if (gradient.fills_zeros) stack[i] = at::zeros_symint(stack[i].toSymIntVector(), options(i));
     }
-    gradient.backward.callBoxed(stack);
+    call(gradient, gradient.backward, stack);
     for (size_t i = 0; i < results.size(); ++i)
       if (gradient.places[i].value >= 0) results[i] = std::move(stack[gradient.places[i].value]).toTensor();
     return results;
+  }
+
+  static void call(const DerivedGradient& gradient, const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+    if (gradient.is_packed) call_packed(op, stack);
+    else op.callBoxed(stack);
   }
 
   static void recompute_stale(const DerivedGradient& gradient, torch::jit::Stack& stack) {
@@ -208,7 +215,7 @@ class DerivedBackward final : public torch::autograd::Node {
       if (!value.isNone()) continue;
       if (results.empty()) {
         results.assign(stack.begin(), stack.begin() + gradient.num_arguments);
-        gradient.forward->callBoxed(results);
+        call(gradient, *gradient.forward, results);
       }
       value = results[gradient.saved[i].value];
     }

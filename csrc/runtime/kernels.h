@@ -7,6 +7,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "leaves.h"
 #include "overlap.h"
 #include "services.h"
 
@@ -17,8 +18,9 @@ class Backend {
  public:
   explicit Backend(Signature& signature) : signature_(signature) {}
 
-  // False, with nothing done, if the arguments do not fit or no variant serves them.
-  bool call(const c10::IValue* arguments, torch::jit::Stack* stack) const {
+  // False, with nothing done, if the arguments do not fit or no variant serves them. Otherwise the results
+  // replace the stack from `base` on.
+  bool call(const c10::IValue* arguments, torch::jit::Stack* stack, size_t base) const {
     Frame frame(signature_);
     const Variant* variant = frame.bind(arguments) ? frame.find_variant() : nullptr;
     if (!variant) return false;
@@ -33,13 +35,14 @@ class Backend {
     if (signature_.mutates) begin_mutation(frame);
     if (frame.needs_copies) make_dense(frame);
     // The library lets go of an argument after its last use, which frees one that nothing else holds.
-    if (!signature_.mutates) torch::jit::drop(*stack, signature_.num_arguments);
+    if (!signature_.mutates) stack->erase(stack->begin() + base, stack->end());
     if (allocate_results(frame, *variant)) run(frame, *variant);
     for (int i = 0; signature_.mutates && i < signature_.num_arguments; ++i) {
       if (!signature_.operands[i].mutated || !frame.tensors[i].defined()) continue;
       if (!frame.tensors[i].is_same(arguments[i].toTensor())) arguments[i].toTensor().copy_(frame.tensors[i]);
     }
-    if (signature_.mutates) torch::jit::drop(*stack, signature_.num_arguments);
+    if (signature_.mutates) stack->erase(stack->begin() + base, stack->end());
+    for (size_t i = 0; i < signature_.layouts.size(); ++i) lay_out(frame, i);
     for (int i = signature_.num_arguments; i < signature_.num_arguments + signature_.num_outputs; ++i)
       stack->emplace_back(std::move(frame.tensors[i]));
     return true;
@@ -49,17 +52,19 @@ class Backend {
   static constexpr int64_t kQuietCopyBytes = 1 << 20;
 
   void begin_mutation(Frame& frame) const {
+    const std::vector<Operand>& operands = signature_.operands;
     for (int i = 0; i < signature_.num_arguments; ++i) {
       const at::Tensor& tensor = frame.tensors[i];
-      if (!signature_.operands[i].mutated || !tensor.defined()) continue;
-      const std::string& name = signature_.operands[i].name;
-      TORCH_CHECK(!Overlap::within(tensor), signature_.title, "\nargument '", name, "' is mutated, but it ",
-                  "overlaps itself (shape ", tensor.sizes(), ", strides ", tensor.strides(), "); clone it first");
-      for (int j = 0; j < signature_.num_arguments; ++j)
-        TORCH_CHECK(j == i || !frame.tensors[j].defined() || !Overlap::between(tensor, frame.tensors[j]),
-                    signature_.title, "\nargument '", name, "' is mutated, but it overlaps argument '",
-                    signature_.operands[j].name, "'; clone one of them first");
+      TORCH_CHECK(!operands[i].mutated || !tensor.defined() || !Overlap::within(tensor), signature_.title,
+                  "\nargument '", operands[i].name, "' is mutated, but it overlaps itself (shape ", tensor.sizes(),
+                  ", strides ", tensor.strides(), "); clone it first");
     }
+    Overlap::for_each_near_pair({frame.tensors.data(), size_t(signature_.num_arguments)}, [&](int i, int j) {
+      if (!operands[i].mutated) std::swap(i, j);
+      TORCH_CHECK(!operands[i].mutated || !Overlap::between(frame.tensors[i], frame.tensors[j]), signature_.title,
+                  "\nargument '", operands[i].name, "' is mutated, but it overlaps argument '", operands[j].name,
+                  "'; clone one of them first");
+    });
     for (int i = 0; i < signature_.num_arguments; ++i)
       if (signature_.operands[i].mutated && frame.tensors[i].defined())
         frame.tensors[i].unsafeGetTensorImpl()->bump_version();
@@ -90,7 +95,7 @@ class Backend {
   // Returns whether the kernel has any element to write.
   bool allocate_results(Frame& frame, const Variant& variant) const {
     const int first = signature_.num_arguments, scratch = first + signature_.num_outputs;
-    bool has_work = false;
+    bool has_work = signature_.is_traced;  // Its operators may still raise, or draw random numbers.
     for (int i = 0; i < scratch && !has_work; ++i)
       if (i >= first || (signature_.operands[i].mutated && frame.tensors[i].defined()))
         has_work = signature_.operands[i].dynamic || c10::multiply_integers(frame.views[i].shape) != 0;
@@ -111,8 +116,26 @@ class Backend {
     if (variant.entry(&frame.call, operands.data(), operands.size(), &result)) raise(frame);
     if (result.type_index >= kTVMFFIStaticObjectBegin) TVMFFIObjectDecRef(result.v_obj);
     for (int i = signature_.num_arguments; i < signature_.num_arguments + signature_.num_outputs; ++i)
-      if (variant.supplies[i - signature_.num_arguments].value && !signature_.operands[i].dynamic)
+      if (variant.supplies[i - signature_.num_arguments].value && !signature_.operands[i].dynamic &&
+          !frame.views[i].is_opaque)
         frame.tensors[i].unsafeGetTensorImpl()->set_sizes_contiguous(frame.full_shape(i));
+  }
+
+  // Gives a trace's output, which the library wrote as a contiguous tensor, the strides that it has in eager.
+  void lay_out(Frame& frame, size_t output) const {
+    const Layout& layout = signature_.layouts[output];
+    const size_t i = signature_.num_arguments + output;
+    if ((layout.axes.empty() && layout.shape.empty()) || frame.views[i].is_opaque) return;
+    Sizes shape, strides;
+    for (const Number& axis : layout.axes) {
+      shape.push_back(frame.tensors[i].size(axis.value));
+      strides.push_back(frame.tensors[i].stride(axis.value));
+    }
+    for (size_t axis = 0; axis < layout.shape.size(); ++axis)
+      TORCH_CHECK(layout.shape[axis].evaluate(frame.values.data(), shape.emplace_back()) &&
+                      layout.strides[axis].evaluate(frame.values.data(), strides.emplace_back()),
+                  signature_.title, "\nan output's strides overflow");
+    frame.tensors[i].unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
   }
 
   void describe(Frame& frame, size_t i, TVMFFIAny& any) const {
@@ -163,15 +186,33 @@ class BackendKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const Op& op = *op_.load();
-    const c10::IValue* arguments = &*(stack->end() - op.num_arguments);
-    for (Signature* signature = op.signatures; signature; signature = signature->next) {
-      if (signature->next.load() && !signature->may_fit(arguments)) continue;  // The last is just tried.
-      if (Backend(*signature).call(arguments, stack)) return;
-    }
+    if (op.is_traced ? call_traced(op, stack) : call(op, stack)) return;
     handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse3), stack);
   }
 
  private:
+  static bool call(const Op& op, torch::jit::Stack* stack) {
+    const size_t base = stack->size() - op.num_arguments;
+    const c10::IValue* arguments = stack->data() + base;
+    for (Signature* signature = op.signatures; signature; signature = signature->next) {
+      if (signature->next.load() && !signature->may_fit(arguments)) continue;  // The last is just tried.
+      if (Backend(*signature).call(arguments, stack, base)) return true;
+    }
+    return false;
+  }
+
+  C10_NOINLINE static bool call_traced(const Op& op, torch::jit::Stack* stack) {
+    Leaves leaves(*stack, op.num_arguments);
+    for (Signature* signature = op.signatures; signature; signature = signature->next) {
+      if (!signature->variants.load() || !leaves.may_fit(*signature)) continue;
+      if (!Backend(*signature).call(leaves.values().data(), stack, leaves.base())) continue;
+      leaves.group_results(*signature);
+      return true;
+    }
+    leaves.undo();
+    return false;
+  }
+
   const CurrentOp& op_;
 };
 

@@ -1,6 +1,7 @@
 // Calls from a library to torch operators: ATen's, and other ops of this package.
 #pragma once
 
+#include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -8,27 +9,84 @@
 
 namespace tto {
 
-inline c10::IValue to_ivalue(Frame& frame, const TtoArgument& argument) {
-  const int64_t* list = argument.list;
-  const size_t count = argument.count;
-  switch (argument.kind) {
-    case TTO_INT: return argument.i;
-    case TTO_FLOAT: return argument.f;
-    case TTO_BOOL: return argument.i != 0;
-    case TTO_INTS: return c10::IntArrayRef(list, count);
-    case TTO_BOOLS: {
-      c10::List<bool> flags;
-      for (size_t i = 0; i < count; ++i) flags.push_back(list[i] != 0);
-      return flags;
+// Makes an operator's arguments from what abi.h's TtoArgument says.
+class Arguments {
+ public:
+  explicit Arguments(Frame& frame) : frame_(frame) {}
+
+  c10::IValue make(const TtoArgument& argument, const c10::TypePtr& type) {
+    const int64_t* list = argument.list;
+    const size_t count = argument.count;
+    const auto* items = reinterpret_cast<const TtoArgument*>(list);
+    const auto text = [&] { return std::string(reinterpret_cast<const char*>(list), count); };
+    switch (argument.kind) {
+      case TTO_INT: return number(argument.i, type);
+      case TTO_FLOAT: return number(argument.f, type);
+      case TTO_BOOL: return number(argument.i != 0, type);
+      case TTO_COMPLEX: return number(c10::complex<double>(argument.f, tto_real(argument.i)), type);
+      case TTO_TEXT: return text();
+      case TTO_DEVICE: return count ? c10::Device(text()) : frame_.device;
+      case TTO_INTS: return c10::IntArrayRef(list, count);
+      case TTO_BOOLS: {
+        c10::List<bool> flags;
+        for (size_t i = 0; i < count; ++i) flags.push_back(list[i] != 0);
+        return flags;
+      }
+      case TTO_LIST: {
+        const c10::TypePtr item = required(type)->containedType(0);
+        c10::impl::GenericList values(item);
+        for (size_t i = 0; i < count; ++i) values.push_back(make(items[i], item));
+        return values;
+      }
+      case TTO_TENSOR: {
+        const at::Tensor& base = frame_.slot(argument.i);
+        const c10::IntArrayRef sizes(list + 1, count), strides(list + 1 + count, count);
+        if (list[0] == 0 && base.sizes() == sizes && base.strides() == strides) return base;
+        return base.as_strided(sizes, strides, base.storage_offset() + list[0]);
+      }
+      case TTO_SLOT: return frame_.slot(argument.i);
+      case TTO_COPY: return copies.emplace_back(make(items[0], type).toTensor().clone());
+      default: return {};
     }
-    case TTO_TENSOR: {
-      const at::Tensor& base = frame.slot(argument.i);
-      const c10::IntArrayRef sizes(list + 1, count), strides(list + 1 + count, count);
-      if (list[0] == 0 && base.sizes() == sizes && base.strides() == strides) return base;
-      return base.as_strided(sizes, strides, base.storage_offset() + list[0]);
-    }
-    default: return {};
   }
+
+  torch::jit::Stack copies;
+
+ private:
+  static c10::TypePtr required(const c10::TypePtr& type) {
+    return type->kind() == c10::TypeKind::OptionalType ? type->containedType(0) : type;
+  }
+
+  // As in Python, `add(x, 2)` takes its 2 as a tensor.
+  static c10::IValue number(const c10::Scalar& value, const c10::TypePtr& type) {
+    if (type->kind() == c10::TypeKind::TensorType) return at::native::wrapped_scalar_tensor(value);
+    return value;
+  }
+
+  Frame& frame_;
+};
+
+// Whether a tensor shares its memory with one in a slot that `counts`.
+template <typename Counts>
+bool is_shared(const Frame& frame, const at::Tensor& tensor, Counts counts) {
+  if (!tensor.has_storage() || (tensor.use_count() == 1 && tensor.storage().use_count() == 1)) return false;
+  for (size_t i = 0; i < frame.tensors.size(); ++i)
+    if (frame.tensors[i].defined() && counts(i) && frame.tensors[i].is_alias_of(tensor)) return true;
+  return false;
+}
+
+// Puts a result in its slot as it is, unless it is an output that shares memory, or a view of a mutated argument.
+inline void keep(Frame& frame, at::Tensor tensor, TtoResult& result) {
+  const std::vector<Operand>& operands = frame.signature.operands;
+  const bool is_output = size_t(result.slot) < operands.size();
+  if (is_output) frame.views[result.slot].is_opaque = true;
+  if (tensor.defined()) {
+    for (int axis = 0; axis < result.ndim; ++axis)
+      if (result.shape[axis] < 0) result.shape[axis] = tensor.size(result.order ? result.order[axis] : axis);
+    const auto counts = [&](size_t i) { return is_output || (i < operands.size() && operands[i].mutated); };
+    if (is_shared(frame, tensor, counts)) tensor = tensor.clone();
+  }
+  frame.slot(result.slot) = std::move(tensor);
 }
 
 // Puts a result in its slot: dense, aligned, and shared with nothing.
@@ -43,9 +101,9 @@ inline void adopt(Frame& frame, const char* name, at::Tensor tensor, TtoResult& 
   TORCH_CHECK(fits, frame.signature.title, "\n", name, " returned ", tensor.scalar_type(), tensor.sizes(),
               ", but the function declares ", c10::ScalarType(result.dtype),
               c10::IntArrayRef(result.shape, result.ndim));
-  bool reusable = tensor.is_contiguous() && tensor.storage_offset() == 0 && is_aligned(tensor);
-  for (const at::Tensor& other : frame.tensors)
-    reusable = reusable && !(other.defined() && other.is_alias_of(tensor));
+  const bool reusable = tensor.device() == frame.device && !tensor.is_neg() && !tensor._is_zerotensor() &&
+                        tensor.is_contiguous() && tensor.storage_offset() == 0 && is_aligned(tensor) &&
+                        !is_shared(frame, tensor, [](size_t) { return true; });
   if (!reusable) tensor = frame.allocate(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
   result.data = tensor.mutable_data_ptr();
   frame.slot(result.slot) = std::move(tensor);
@@ -57,6 +115,14 @@ inline void add_defaults(const c10::FunctionSchema& schema, torch::jit::Stack& s
     stack.push_back(*formals[stack.size()].default_value());
 }
 
+inline void spread_lists(torch::jit::Stack& stack) {
+  for (size_t i = stack.size(); i-- > 0;) {
+    if (!stack[i].isList()) continue;
+    const c10::IValue list = std::move(stack[i]);
+    stack.insert(stack.erase(stack.begin() + i), list.toListRef().begin(), list.toListRef().end());
+  }
+}
+
 inline void call_operator(Frame& frame, const char* name, const char* overload,
                           c10::ArrayRef<TtoArgument> arguments, TtoResult* results, int num_results) {
   const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
@@ -65,15 +131,25 @@ inline void call_operator(Frame& frame, const char* name, const char* overload,
   const auto& formals = op.schema().arguments();
   torch::jit::Stack stack;
   stack.reserve(formals.size());
-  for (const TtoArgument& argument : arguments) stack.push_back(to_ivalue(frame, argument));
+  const auto require = [&](bool fits) {
+    TORCH_CHECK(fits, frame.signature.title, "\nits call does not fit ", op.schema(), "; was that redefined?");
+  };
+  require(arguments.size() <= formals.size());
+  Arguments maker(frame);
+  for (size_t i = 0; i < arguments.size(); ++i) stack.push_back(maker.make(arguments[i], formals[i].type()));
   add_defaults(op.schema(), stack);
-  TORCH_CHECK(stack.size() == formals.size() && size_t(num_results) <= op.schema().returns().size(),
-              frame.signature.title, "\nits call does not fit ", op.schema(), "; was that redefined?");
+  require(stack.size() == formals.size());
   op.callBoxed(stack);
+  spread_lists(stack);
+  std::move(maker.copies.begin(), maker.copies.end(), std::back_inserter(stack));
   for (int i = 0; i < num_results; ++i) {
     if (results[i].slot < 0) continue;
-    if (stack[i].isTensor()) adopt(frame, name, std::move(stack[i]).toTensor(), results[i]);
-    else results[i].shape[0] = stack[i].toScalar().toLong();
+    require(size_t(i) < stack.size());
+    if (stack[i].isDouble()) results[i].shape[0] = tto_real_bits(stack[i].toDouble());
+    else if (stack[i].isScalar()) results[i].shape[0] = stack[i].toScalar().toLong();
+    else if (at::Tensor tensor = std::move(stack[i]).toOptional<at::Tensor>().value_or(at::Tensor());
+             results[i].dtype == TTO_OPAQUE) keep(frame, std::move(tensor), results[i]);
+    else adopt(frame, name, std::move(tensor), results[i]);
   }
 }
 

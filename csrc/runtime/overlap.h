@@ -44,6 +44,20 @@ class Overlap {
     return search.reaches(b_last - a_first);
   }
 
+  // Calls `visit(i, j)`, with i < j, for the tensors whose ranges of addresses meet. An optimizer has a thousand.
+  template <typename Visit>
+  static void for_each_near_pair(c10::ArrayRef<at::Tensor> tensors, Visit visit) {
+    c10::SmallVector<std::pair<int64_t, int>, 8> starts;
+    for (size_t i = 0; i < tensors.size(); ++i)
+      if (tensors[i].defined() && tensors[i].numel()) starts.emplace_back(address(tensors[i]), i);
+    std::sort(starts.begin(), starts.end());
+    for (auto own = starts.begin(); own != starts.end(); ++own) {
+      const int64_t last = own->first + span(tensors[own->second]);
+      for (auto other = own + 1; other != starts.end() && other->first <= last; ++other)
+        visit(std::min(own->second, other->second), std::max(own->second, other->second));
+    }
+  }
+
  private:
   struct Term {
     int64_t stride, limit;  // stride * x, for 0 <= x <= limit

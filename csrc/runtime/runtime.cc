@@ -46,8 +46,8 @@ extern "C" {
 
 const char* tto_last_error() { return last_error.c_str(); }
 
-void* tto_declare(int num_arguments) {
-  return reported([&] { return new tto::Op(num_arguments); });
+void* tto_declare(int num_arguments, int is_traced) {
+  return reported([&] { return new tto::Op(num_arguments, is_traced); });
 }
 
 // A `quiet` signature does not report the arguments that it copies.
@@ -55,7 +55,8 @@ void* tto_describe(tto::Op* op, const char* description, const char* title, int 
   return reported([&] {
     tto::Tokens tokens(description);
     auto signature = std::make_unique<tto::Signature>(tokens, title);
-    TORCH_CHECK(signature->num_arguments == op->num_arguments, title, " does not fit the op's schema");
+    TORCH_CHECK(op->is_traced ? signature->is_traced : signature->num_arguments == op->num_arguments, title,
+                " does not fit the op's schema");
     signature->warned = quiet ? ~uint64_t{0} : 0;
     op->add(signature.get());
     return signature.release();

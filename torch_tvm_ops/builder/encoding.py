@@ -1,16 +1,16 @@
 """Writes signatures, variants and gradients as the tokens that csrc/runtime/description.h reads."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from torch_tvm_ops.spec import expr
+from torch_tvm_ops.spec import expr, reals
 from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.expr import Expr
-from torch_tvm_ops.spec.gradient import Saves, backward_signature
+from torch_tvm_ops.spec.gradient import Saves, backward_signature, saving_signature
 from torch_tvm_ops.spec.signature import DYNAMIC, Signature
 from torch_tvm_ops.spec.target import CPU
 
@@ -38,6 +38,7 @@ _OPCODES = [
     "not",
     "truth",
     "next_pow2",
+    *reals.FUNCTIONS,
 ]
 _KINDS = ("tensor", "int", "float", "bool")
 
@@ -68,7 +69,7 @@ def _expression(value: Expr, signature: Signature) -> str:
 
 def _operand(name: str, signature: Signature, stars: list[Expr]) -> str:
     if kind := signature.scalars.get(name):
-        return _join(name, _KINDS.index(kind), signature.symbols.index(name), 0, -1, *[0] * 6)
+        return _join(name, _KINDS.index(kind), signature.symbols.index(name), 0, -1, *[0] * 7)
     tensor = signature.tensors[name]
     slot = 0
     if tensor.strided:
@@ -80,7 +81,7 @@ def _operand(name: str, signature: Signature, stars: list[Expr]) -> str:
     star = stars.index(tensor.shape[0]) if tensor.starred else -1
     flags = (tensor.strided, tensor.optional, name in signature.mutates, tensor.zeros)
     shape = _list(_expression(dim, signature) for dim in tensor.shape)
-    return _join(name, 0, slot, dtype, star, *flags, tensor.is_dynamic, shape)
+    return _join(name, 0, slot, dtype, star, *flags, tensor.is_dynamic, tensor.on_cpu, shape)
 
 
 def encode_signature(signature: Signature) -> bytes:
@@ -103,7 +104,19 @@ def encode_signature(signature: Signature) -> bytes:
         _list(solutions),
         _list(_expression(condition, signature) for condition in signature.requires),
         _list(map(slot, signature.specialize)),
+        _arrangement(signature),
     ).encode()
+
+
+def _arrangement(signature: Signature) -> str:
+    if (arrangement := signature.arrangement) is None:
+        return _join(False, *[_list([])] * 3)
+
+    def formulas(values: Iterable[Expr]) -> str:
+        return _list(_expression(value, signature) for value in values)
+
+    layouts = (_join(_list(x.axes), formulas(x.shape), formulas(x.strides)) for x in arrangement.layouts)
+    return _join(True, _list(arrangement.structure), _list(arrangement.groups), _list(layouts))
 
 
 def _key(signature: Signature, kind: Mapping[str, Any], device: torch.device) -> str:
@@ -115,15 +128,12 @@ def _key(signature: Signature, kind: Mapping[str, Any], device: torch.device) ->
     return _list([*key, *(kind["specialized"][name] for name in signature.specialize)])
 
 
-def _bits(flags: Iterable[bool]) -> int:
-    return sum(flag << position for position, flag in enumerate(flags))
-
-
 def encode_gradient(
     node_name: str, binding: Binding, saves: Saves, places: Sequence[int | None], forward: str, backward: str,
-    fills_zeros: bool,
+    fills_zeros: bool, constants: Collection[int],
 ) -> bytes:  # fmt: skip
-    """`places` has, for each argument, which of the results of the op `backward` is its gradient."""
+    """`places` has, for each argument, which of the results of the op `backward` is its gradient. The
+    results of `forward` at the positions in `constants` have none."""
     signature, case = binding.signature, Case(binding, CPU)
     dtypes = [
         -1 if isinstance(p.type, str) or p.name in case.absent else DTYPES[binding.dtype(p.type)].code
@@ -136,16 +146,18 @@ def encode_gradient(
     ]
     return _join(
         node_name,
-        _bits(place is not None for place in places),
+        _list(getattr(arg, "requires_grad", False) for arg in binding.arguments.values()),
         _key(signature, identity(case), binding.device),
         backward,
         len(signature.parameters),
         len(signature.returns),
-        _bits(name in saves.unread for name in binding.arguments),
+        _list(name in saves.unread for name in binding.arguments),
         _list(value.position for value in saves.values),
         fills_zeros,
         _list(dtypes),
         _list(-1 if place is None else place for place in given),
+        _list(position in constants for position in range(len(saving_signature(signature, saves).returns))),
+        signature.arrangement is not None,
         forward,
     ).encode()
 

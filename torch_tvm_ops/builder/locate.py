@@ -117,7 +117,7 @@ def c_library() -> str:
 
 @functools.cache
 def runtime_sources() -> str:
-    return _digest([CSRC / "abi.h", *(CSRC / "runtime").glob("*.[ch]*")])
+    return _digest([CSRC / "abi.h", CSRC / "reals.h", *(CSRC / "runtime").glob("*.[ch]*")])
 
 
 @functools.cache

@@ -13,10 +13,11 @@ from typing import Any
 FORK_PATIENCE_SECONDS = 10.0
 
 pause = threading.RLock()  # Calls of an op are held back: see pytorch/pausing.py.
+tracing = threading.RLock()  # make_fx keeps global state.
 compiler = threading.RLock()  # TVM's parser, Triton and CuteDSL keep global state while they trace.
 registration = threading.RLock()  # Ops and variants are being handed to torch and to the C++ runtime.
 
-_ALL: tuple[Any, ...] = (pause, compiler, registration)
+_ALL: tuple[Any, ...] = (pause, tracing, compiler, registration)
 _forking = threading.local()
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch_tvm_ops.spec import expr
+from torch_tvm_ops.spec import expr, reals
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import integer_range
 from torch_tvm_ops.spec.expr import Expr
@@ -20,7 +20,7 @@ from .explanation import Action, Detail
 
 LIBRARY = "op.so"
 _HELPERS = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod"} | {
-    name: name for name in ("ceildiv", "next_pow2", "min", "max")
+    name: name for name in ("ceildiv", "next_pow2", "min", "max", *reals.FUNCTIONS)
 }
 _OPERATORS = {"and": "&&", "or": "||"}
 
@@ -122,8 +122,11 @@ class Program:
     def data(self, operand: str) -> str:
         return f"TTO_DATA({self.slot(operand)})"
 
-    def real(self, operand: str) -> str:
-        return f"args[{self.slot(operand)}].v_float64"
+    def real(self, value: Expr) -> str:
+        """C for a float argument, or for the float whose bits are an expression's value."""
+        if isinstance(value, str) and value in self.case.signature.scalars:
+            return f"args[{self.slot(value)}].v_float64"
+        return f"tto_real({self.local(value)})"
 
     def blob(self, data: bytes | memoryview) -> str:
         name = f"blob{len(self.blobs)}"

@@ -4,9 +4,11 @@ torch's C++ ABI changes between releases, so the runtime is built where it runs.
 is loaded by path: `import tvm_ffi` takes seconds, and leaves forked children unable to use CUDA.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
+import threading
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +51,17 @@ def path() -> Path:
         return found
     # Not in `key`: a bundle's copy serves under later C libraries too, on machines with no compiler.
     return cache.obtain(digest(key(), locate.c_library()), _build).folder / RUNTIME
+
+
+def start_building() -> None:
+    """In the background, for a caller with other work to do first. If it fails, `load` will say so."""
+
+    def build() -> None:
+        with contextlib.suppress(CompileError):
+            path()
+
+    if not is_loaded():
+        threading.Thread(target=build, daemon=True).start()
 
 
 def is_loaded() -> bool:
@@ -148,7 +161,8 @@ class NativeOp:
         load().tto_redefine(self._current, self._op)
 
     def _declare(self, schema: Schema) -> None:
-        self._op = _call("tto_declare", len(schema.parameters))
+        self._op = _call("tto_declare", len(schema.parameters), schema.is_traced)
+        self._schema = schema
         self._signatures: dict[Signature, ctypes.c_void_p] = {}
         self._installed: set[tuple[Signature, Path, torch.device, str, bool]] = set()
 
@@ -174,7 +188,8 @@ class NativeOp:
 
     def _described(self, signature: Signature, voice: Voice) -> ctypes.c_void_p:
         if signature not in self._signatures:
-            title, is_quiet = f"{voice.name}{signature}".encode(), not voice.warns_of_copies
+            header = self._schema if self._schema.is_traced else signature  # A trace's may be very long.
+            title, is_quiet = f"{voice.name}{header}".encode(), not voice.warns_of_copies
             self._signatures[signature] = _call(
                 "tto_describe", self._op, encode_signature(signature), title, is_quiet
             )

@@ -37,6 +37,9 @@ _NEED_EXACT_POSITIONS = ("cast", "div", "mod", "imin", "imax", "negative", "zero
 class InPlaceHazard(Exception):
     """The graph reads a mutated argument where it may already have been overwritten."""
 
+    def __init__(self, names: Set[str]) -> None:
+        self.names = names
+
 
 def assemble(graph: Graph, case: Case, fast_math: bool) -> Program:
     """If a rule fails, here or later in a compiler, the plainest rules get their turn: one kernel
@@ -195,6 +198,7 @@ def _check_in_place(items: Sequence[Group | Tensor], stored: Stored, homes: dict
     """`homes` has the argument that each result overwrites. The kernel that overwrites one may read it
     only at the element that it writes (`x[i] = x[i] + 1`, not `x[i - 1]`), and no later one at all."""
     overwritten: set[Tensor] = set()
+    unsafe: set[Tensor] = set()
     for item in items:
         if isinstance(item, Group):
             reads = item.reads()
@@ -216,11 +220,9 @@ def _check_in_place(items: Sequence[Group | Tensor], stored: Stored, homes: dict
             is_safe &= written.keys().isdisjoint(read.attr for read in reads)
         sources = {read.attr for read in reads} | ({item.base} if isinstance(item, Scatter) else set())
         sources |= set(stored.sources(item)) if isinstance(item, Result) else set()
+        unsafe |= (sources & overwritten) | (set() if is_safe else written.keys())
         # A result that lives in a strided argument is not at the offsets that its readers use.
-        if (
-            not is_safe
-            or sources & overwritten
-            or any(getattr(homes.get(s), "strides", None) for s in sources)
-        ):
-            raise InPlaceHazard
+        unsafe |= {homes[s] for s in sources if getattr(homes.get(s), "strides", None)}
         overwritten |= written.keys()
+    if unsafe:
+        raise InPlaceHazard({tensor.name for tensor in unsafe if isinstance(tensor, Input)})

@@ -5,7 +5,6 @@ the rest with an autograd.Function: those of torch.func, of tensor subclasses an
 """
 
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import methodcaller
@@ -20,17 +19,12 @@ from torch_tvm_ops.spec.gradient import ARGUMENTS
 
 from . import derivation, internals, missing_gradient, schema
 from .declaration import Declaration
-from .derivation import Derivation, requires_grad
+from .derivation import Derivation, recording, requires_grad
 from .deriver import Define, Deriver, Handle
 
 _library = torch.library.Library("torch_tvm_ops", "FRAGMENT")
 
 
-class _Call(threading.local):
-    result: Any = None  # of the call that is being recorded, for the Function's forward to return
-
-
-_call = _Call()
 _recorders = itertools.count()
 
 
@@ -79,7 +73,7 @@ class Gradient:
         count, outputs = len(self._op.schema.parameters), len(self._op.schema.returns)
 
         def record(*values: Any) -> None:
-            _call.result = (values[count] if outputs == 1 else values[count:], None)
+            recording.result = (values[count] if outputs == 1 else values[count:], None)
             apply(*values[:count])
 
         name = f"record{next(_recorders)}"
@@ -105,28 +99,17 @@ class Gradient:
 
     def _mutate(self, args: Sequence[Any]) -> Any:
         op = self._op
-        mutated = [(name, args[op.schema.names.index(name)]) for name in op.schema.mutates]
-        for name, tensor in mutated:
-            if requires_grad(tensor):
-                raise op.bind(args).error(
-                    f"argument {name!r} is mutated, but it requires grad; "
-                    "call the op under torch.no_grad(), or pass a detached tensor"
-                )
+        mutated = {name: args[op.schema.names.index(name)] for name in op.schema.mutates}
+        missing_gradient.refuse_mutation(mutated, lambda problem: op.bind(args).error(problem))
         result = self._record(args, None)
-        sources = [arg for arg in args if requires_grad(arg)]
-        with internals.allow_single_level_function():
-            for name, tensor in mutated:
-                if tensor is not None and tensor.is_floating_point():
-                    missing_gradient.Mutated.apply(
-                        f"{op.name} has no gradient for writing {name!r}", tensor, *sources
-                    )
+        missing_gradient.record_mutation(op.name, mutated, args)
         return result
 
     def _record(self, args: Sequence[Any], found: Derivation | None) -> Any:
         """Runs the op, and gives its results a Python node."""
         with internals.below_autograd():
             result = (found.forward_op if found else self._op.overload)(*args)
-        _call.result = (result, found)
+        recording.result = (result, found)
         with internals.allow_single_level_function():
             result = self._function.apply(*args)
         if found is None or not found.saves.values:
@@ -135,12 +118,12 @@ class Gradient:
 
     @cached_property
     def _function(self) -> Any:
-        """Its forward only takes up `_call.result`. An argument for that would show in `needs_input_grad`."""
+        """Its forward only takes up `recording.result`. An argument for that would show in `needs_input_grad`."""
         (registered, setup_context), name = self.rules, self._op.name
         count = len(self._op.schema.parameters)
 
         def forward(ctx: Any, *args: Any) -> Any:
-            (result, found), _call.result = _call.result, None
+            (result, found), recording.result = recording.result, None
             if setup_context is not None:
                 setup_context(ctx, args, result)
             elif found is not None:

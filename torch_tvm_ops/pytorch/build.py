@@ -96,6 +96,10 @@ def _example(argument: Any, caller: Binding) -> Any:
         value = expr.parse(text)
         return int(expr.evaluate(value, dict.fromkeys(expr.symbols(value), 1) | caller.values))
 
+    if isinstance(argument, list):
+        return [_example(item, caller) for item in argument]
+    if isinstance(argument, dict) and "text" in argument:
+        return argument["text"]
     if isinstance(argument, dict):
         shape = [size(text) for text in argument["shape"]]
         return torch.empty(shape, dtype=DTYPES[argument["dtype"]].torch, device="meta")

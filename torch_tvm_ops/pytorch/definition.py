@@ -4,16 +4,19 @@ These kernels stand behind the C++ ones. They serve an op's first call, which br
 in, and afterwards only what csrc/runtime/kernels.h hands back.
 """
 
+import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torch_tvm_ops.builder import locate, locks
+from torch_tvm_ops.builder import locate, locks, runtime
 from torch_tvm_ops.builder.recipe import NoGradient, Recipe
 from torch_tvm_ops.builder.variant import Variant
+from torch_tvm_ops.frontends.traced.function import call
 from torch_tvm_ops.spec.binding import Binding, complete
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
@@ -40,20 +43,39 @@ class Definition(Declaration):
         define: Define,
     ) -> None:
         super().__init__(name, signature, recipe, owner, batch_dim)
+        self._define = define
         self.gradient = autograd.Gradient(self, define)
         self.vmap_rule: Callable[..., Any] | None = None
         self.autocast_dtypes: dict[str, torch.dtype] = {}
         # Given when it is registered.
         self.install: Callable[[Signature, Iterable[Variant], torch.device, bool], None]
+        self.restart: Callable[[], None]  # has the C++ kernels forget all that they were given
+        self.dependents: weakref.WeakSet[Any] = (
+            weakref.WeakSet()
+        )  # the traced ops that have looked into this one
         self._was_traced = False
         self._compile_key: str | None = None
 
     def forget_traces(self) -> None:
         """For when this is replaced, or gets another rule."""
         self._compile_key = None
+        dependents, self.dependents = self.dependents, weakref.WeakSet()
+        for dependent in list(dependents):
+            dependent.retrace()
         if self._was_traced:
             self._was_traced = False
             internals.forget_traces()
+
+    def register_gradient(
+        self, backward: Callable[..., Any], setup_context: Callable[..., Any] | None
+    ) -> None:
+        self.gradient = autograd.Gradient(self, self._define, backward, setup_context)
+        if runtime.is_loaded():  # The C++ kernel may be recording a derived gradient.
+            self.with_native(self.gradient.install_registered)
+
+    def bind_for(self, args: Sequence[Any], target: Target) -> Binding:
+        """For examples, which may be on any device."""
+        return self.bind(args, any_device=True)
 
     def prepare_and_call(self, *args: Any) -> Any:
         binding = self.bind(args)
@@ -72,16 +94,23 @@ class Definition(Declaration):
         self.install(case.signature, variants, device, copies)
         _retrying.definition = self
         try:
-            return internals.call_backend(self.overload, device, list(binding.arguments.values()))
+            return call(functools.partial(internals.call_backend, self.overload, device), self.schema, args)
         finally:
             _retrying.definition = None
 
     def case_of(self, binding: Binding, target: Target) -> tuple[Case, bool]:
         """What to build for a call, and whether arguments that are not dense will be copied for it."""
-        case = Case(binding, target, can_run=_can_run(binding, target))
+        case = Case(binding, target, can_run=self.can_run(binding, target))
         if target.is_cuda and self.recipe.takes_strides(twin := replace(case, binding=loosened(binding))):
             return twin, False
         return case, True
+
+    @staticmethod
+    def can_run(binding: Binding, target: Target) -> bool:
+        if binding.device.type != "cuda" or Target.of(binding.device) != target:
+            return False
+        with torch.cuda.device(binding.device):
+            return not torch.cuda.is_current_stream_capturing()
 
     def call_with_gradient(self, *args: Any) -> Any:
         return self.gradient.dispatch(args)
@@ -99,15 +128,20 @@ class Definition(Declaration):
         inductor.register(self, binding := self.bind(args))
         return schema.fake_outputs(binding)
 
-    def vmap(self, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:
-        full = complete(self.name, self.signature, args)
+    def vmap(self, info: Any, in_dims: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        full = complete(self.name, self.signature, args, kwargs)
         dims = (*in_dims, *[None] * (len(full) - len(in_dims)))
         if self.vmap_rule is not None:
-            return self.vmap_rule(info, dims, *full)
-        return batching.vmap(self, info.batch_size, dims, full)
+            return call(functools.partial(self.vmap_rule, info, dims), self.schema, full)
+        return self.default_vmap(info, dims, full)
+
+    def default_vmap(self, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> Any:
+        return batching.vmap(self, info.batch_size, in_dims, args)
 
     def autocast(self, *args: Any) -> Any:
         def cast(parameter: Argument, value: Any) -> Any:
+            if isinstance(value, list):
+                return [cast(parameter, item) for item in value]
             if not isinstance(value, torch.Tensor) or parameter.name in self.schema.mutates:
                 return value
             dtype = self.autocast_dtypes.get(value.device.type)
@@ -115,11 +149,4 @@ class Definition(Declaration):
             return value.to(dtype) if dtype and is_eligible else value
 
         with internals.without_autocast():
-            return self.overload(*map(cast, self.schema.parameters, args))
-
-
-def _can_run(binding: Binding, target: Target) -> bool:
-    if binding.device.type != "cuda" or Target.of(binding.device) != target:
-        return False
-    with torch.cuda.device(binding.device):
-        return not torch.cuda.is_current_stream_capturing()
+            return call(self.overload, self.schema, [*map(cast, self.schema.parameters, args)])

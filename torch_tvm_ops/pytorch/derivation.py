@@ -1,5 +1,6 @@
 """The ops that serve a derived gradient, for one kind of call."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,13 @@ from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.gradient import Saves
 
 from . import schema
+
+
+class _Recording(threading.local):
+    result: Any = None  # of the call that is being recorded, for the Function's forward to return
+
+
+recording = _Recording()
 
 
 def requires_grad(value: Any) -> bool:
@@ -27,13 +35,17 @@ class Derivation:
     places: tuple[int | None, ...]  # for each argument, which of the backward's results is its gradient
     unread: tuple[bool, ...]  # for each argument
     fills_zeros: bool  # The backward needs a gradient for every result, used or not.
+    constants: tuple[int, ...] = ()  # the results of `forward_op` that have no gradient, whatever their dtype
 
     def encode(self, node_name: str, binding: Binding) -> bytes:
         names = self.forward_op.name(), self.backward_op.name()
-        return encode_gradient(node_name, binding, self.saves, self.places, *names, self.fills_zeros)
+        return encode_gradient(
+            node_name, binding, self.saves, self.places, *names, self.fills_zeros, self.constants
+        )
 
     def save(self, ctx: Any, args: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
         ctx.set_materialize_grads(self.fills_zeros)
+        ctx.mark_non_differentiable(*(results[position] for position in self.constants))
         ctx.backward_op, ctx.places = self.backward_op, self.places
         ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         pairs = list(zip(args, self.unread, strict=True))

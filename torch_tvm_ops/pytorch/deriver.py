@@ -11,6 +11,7 @@ from torch_tvm_ops.builder.variant import identity
 from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves, backward_signature, may_be_absent, saving_signature
+from torch_tvm_ops.spec.schema import Schema
 from torch_tvm_ops.spec.signature import Signature
 from torch_tvm_ops.spec.target import CPU
 
@@ -26,7 +27,7 @@ class Handle(Protocol):
 
 # A derived backward or saving forward is itself an op, with a gradient of its own. This defines one: it takes
 # the name of the op that it serves, a suffix for its own name, its signature and its recipe.
-Define = Callable[[str, str, Signature, Recipe], Handle]
+Define = Callable[[str, str, Signature | Schema, Recipe], Handle]
 
 
 class Deriver:

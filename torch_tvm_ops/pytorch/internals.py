@@ -45,12 +45,17 @@ def packet(name: str) -> Any:
     return getattr(getattr(torch.ops, namespace), op)
 
 
+def name_of(handle: Any) -> str:
+    """Of a packet, or of an overload's."""
+    return str(getattr(handle, "overloadpacket", handle)._qualified_op_name)
+
+
 def is_defined(name: str) -> bool:
     return bool(torch._C._jit_get_schemas_for_operator(name))
 
 
-def call_backend(overload: Any, device: torch.device, args: Sequence[Any]) -> Any:
-    return overload.redispatch(_keyset(device.type.upper()), *args)
+def call_backend(overload: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    return overload.redispatch(_keyset(device.type.upper()), *args, **kwargs)
 
 
 def autocast_key(device_type: str) -> str | None:
@@ -153,6 +158,33 @@ def is_dynamo_tracing() -> bool:
     from torch._dynamo.utils import get_current_node
 
     return get_current_node() is not None
+
+
+def handle_dtensors(overload: Any, handler: Callable[..., Any]) -> None:
+    """`handler(overload, args, kwargs)` then takes each call that has a DTensor."""
+    from torch.distributed.tensor import DTensor
+
+    DTensor._op_dispatcher._custom_op_handlers[overload] = handler
+
+
+def local_tensor(tensor: Any, placements: Sequence[Any]) -> torch.Tensor:
+    """A DTensor's share under other placements, for use below autograd."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+
+    wanted = DTensorSpec(tensor.device_mesh, tuple(placements), tensor._spec.tensor_meta)
+    local: torch.Tensor = tensor._local_tensor
+    return local if wanted == tensor._spec else redistribute_local_tensor(local, tensor._spec, wanted)
+
+
+def distributed(local: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
+    """The DTensor of this shape that `local` is a share of."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    strides = torch.empty_permuted(shape, local.dim_order(), device="meta").stride()
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, local.dtype))
+    return DTensor(local, spec, requires_grad=False)
 
 
 def forget_traces() -> None:

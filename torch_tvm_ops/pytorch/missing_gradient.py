@@ -1,6 +1,6 @@
 """The backward of a call that has no gradient. It raises, so the forward can still be used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,23 @@ def layouts(args: Sequence[Any]) -> list[Any]:
 def backward(grad: torch.Tensor, of_arguments: list[Any], why: str) -> tuple[Any, ...]:
     refuse = torch.ops.torch_tvm_ops.missing_gradient
     return tuple(layout and refuse(grad, *layout, why) for layout in of_arguments)
+
+
+def refuse_mutation(mutated: Mapping[str, Any], error: Callable[[str], Exception]) -> None:
+    for name, tensor in mutated.items():
+        if requires_grad(tensor):
+            raise error(
+                f"argument {name!r} is mutated, but it requires grad; "
+                "call the op under torch.no_grad(), or pass a detached tensor"
+            )
+
+
+def record_mutation(op: str, mutated: Mapping[str, Any], args: Sequence[Any]) -> None:
+    sources = [arg for arg in args if requires_grad(arg)]
+    with internals.allow_single_level_function():
+        for name, tensor in mutated.items():
+            if tensor is not None and tensor.is_floating_point():
+                Mutated.apply(f"{op} has no gradient for writing {name!r}", tensor, *sources)
 
 
 class Mutated(internals.SingleLevelFunction):

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from torch_tvm_ops.builder import locks, runtime
+from torch_tvm_ops.builder import locks
+from torch_tvm_ops.builder.family import Traces
 from torch_tvm_ops.builder.recipe import Recipe
 from torch_tvm_ops.errors import DefinitionError
 from torch_tvm_ops.spec.binding import complete
@@ -17,10 +18,11 @@ from torch_tvm_ops.spec.schema import Schema
 from torch_tvm_ops.spec.signature import Signature
 from torch_tvm_ops.spec.target import Target
 
-from . import autograd, internals, registration
+from . import internals, registration
 from .build import Compiled
 from .definition import Definition
 from .registration import BUILT_IN
+from .traced.definition import TracedDefinition
 
 __all__ = ["BUILT_IN", "Build", "Op", "lookup", "qualified", "registry"]
 
@@ -73,7 +75,11 @@ class Op:
         fuse: bool = True,
     ) -> None:
         self.name = qualified(name)
-        definition = Definition(self.name, signature, recipe, owner, batch_dim, _derive)
+        definition: Definition
+        if isinstance(recipe, Traces):
+            definition = TracedDefinition(self.name, recipe.signature, recipe, owner, _derive)
+        else:
+            definition = Definition(self.name, signature, recipe, owner, batch_dim, _derive)
         definition.fuse = fuse
         self._packet: Any = registration.register(definition).packet
         registry[self.name] = self
@@ -127,7 +133,7 @@ class Op:
         """
         definition = self._definition
         args = complete(self.name, definition.signature, example_args, example_kwargs)
-        binding = definition.bind(args, any_device=arch is not None)
+        binding = definition.bind(args) if arch is None else definition.bind_for(args, Target.named(arch))
         target = Target.of(binding.device) if arch is None else Target.named(arch)
         return Build.of(definition, definition.case_of(binding, target)[0])
 
@@ -138,9 +144,7 @@ class Op:
         definition = self._definition
         if definition.schema.mutates:
             raise DefinitionError(f"{self.name} mutates its arguments, so it cannot have a backward")
-        definition.gradient = autograd.Gradient(definition, _derive, backward, setup_context)
-        if runtime.is_loaded():  # The C++ kernel may be recording a derived gradient.
-            definition.with_native(definition.gradient.install_registered)
+        definition.register_gradient(backward, setup_context)
         definition.forget_traces()
 
     @typing.overload
@@ -165,7 +169,7 @@ class Op:
         self._definition.forget_traces()
 
 
-def _derive(served: str, suffix: str, signature: Signature, recipe: Recipe) -> Op:
+def _derive(served: str, suffix: str, signature: Signature | Schema, recipe: Recipe) -> Op:
     """An op that serves another. Its name changes with its content, so it is never stale."""
     stem = served.replace("::", "_")[:64]
     fuse = registration.of(served).current.fuse

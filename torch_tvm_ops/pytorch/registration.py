@@ -14,6 +14,7 @@ import torch
 from torch_tvm_ops.builder import locks, runtime
 from torch_tvm_ops.builder.variant import Variant
 from torch_tvm_ops.errors import DefinitionError
+from torch_tvm_ops.spec.binding import complete
 from torch_tvm_ops.spec.signature import Signature
 
 from . import direct, internals, pausing, schema
@@ -80,7 +81,7 @@ class Registration:
         library.impl(self._short_name, self._kernel("prepare_and_call"), "CompositeExplicitAutograd")
         library.impl(self._short_name, self._kernel("call_with_gradient"), "Autograd")
         torch.library.register_fake(self._name, self._kernel("fake"), lib=library)
-        torch.library.register_vmap(self._name, self._kernel("vmap"), lib=library)
+        torch.library.register_vmap(self._name, lambda *a, **k: self.current.vmap(*a, **k), lib=library)
         if runtime.is_loaded():
             self._activate()
 
@@ -115,6 +116,11 @@ class Registration:
             if definition is self.current:
                 change(self._activate())
 
+    def restart(self, definition: Definition) -> None:
+        with locks.registration:
+            if definition is self.current and self._native is not None:
+                self._native.redefine(definition.schema)
+
     def enable_autocast(self, key: str) -> None:
         with locks.registration:
             if key not in self._autocast:
@@ -124,12 +130,19 @@ class Registration:
     def _adopt(self, definition: Definition) -> None:
         definition.packet, definition.install = self.packet, functools.partial(self.install, definition)
         definition.with_native = functools.partial(self.with_native, definition)
+        definition.restart = functools.partial(self.restart, definition)
 
     def _library(self) -> torch.library.Library:
         return torch.library.Library(self._namespace, "FRAGMENT")
 
     def _kernel(self, method: str) -> Any:
-        return lambda *args: getattr(self.current, method)(*args)
+        """torch leaves out trailing defaults, and passes keyword-only arguments by name."""
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            definition = self.current
+            return getattr(definition, method)(*complete(self._name, definition.signature, args, kwargs))
+
+        return kernel
 
     def _activate(self) -> runtime.NativeOp:
         if self._native is None:

@@ -1,12 +1,13 @@
 """An op's schema as torch spells it, its tags, and its fake outputs."""
 
+import json
 from typing import Any
 
 import torch
 
 from torch_tvm_ops.spec.binding import Binding
-from torch_tvm_ops.spec.dtypes import DTYPES
-from torch_tvm_ops.spec.schema import Argument, Schema
+from torch_tvm_ops.spec.dtypes import DTYPES, name_of
+from torch_tvm_ops.spec.schema import SCALARS, Argument, Schema, TensorKind
 
 
 def declaration(name: str, schema: Schema) -> tuple[str, list[torch.Tag]]:
@@ -17,16 +18,34 @@ def declaration(name: str, schema: Schema) -> tuple[str, list[torch.Tag]]:
 def text(schema: Schema) -> str:
     def argument(position: int, parameter: Argument) -> str:
         if isinstance(parameter.type, str):
-            kind = "SymInt" if parameter.type == "int" else parameter.type
+            name, _, optional = parameter.type.partition(" | ")
+            item = name.removeprefix("list[").removesuffix("]")
+            kind = SCALARS[item] + "[]" * (item != name) + "?" * bool(optional)
         else:
-            alias = f"(a{position}!)" if parameter.name in schema.mutates else ""
-            kind = f"Tensor{alias}{'?' if parameter.type.optional else ''}"
-        default = f"={parameter.default!r}" if parameter.has_default else ""
-        return f"{kind} {parameter.name}{default}"
+            kind = _tensor(parameter.type, f"(a{position}!)" if parameter.name in schema.mutates else "")
+        default = f"={_literal(parameter.default)}" if parameter.has_default else ""
+        is_first_keyword = parameter.is_keyword_only and not (
+            position and schema.parameters[position - 1].is_keyword_only
+        )
+        return f"{'*, ' * is_first_keyword}{kind} {parameter.name}{default}"
 
     arguments = ", ".join(argument(*item) for item in enumerate(schema.parameters))
-    returns = ", ".join("Tensor" for _ in schema.returns)
+    returns = ", ".join(map(_tensor, schema.returns))
     return f"({arguments}) -> {returns if len(schema.returns) == 1 else f'({returns})'}"
+
+
+def _tensor(kind: TensorKind, alias: str = "") -> str:
+    return f"Tensor{alias}{'?' * kind.has_gaps}{'[]' * kind.is_list}{'?' * kind.optional}"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, str | torch.device):
+        return json.dumps(str(value), ensure_ascii=False)
+    return (
+        name_of(value)
+        if isinstance(value, torch.dtype)
+        else repr(list(value) if isinstance(value, tuple) else value)
+    )
 
 
 def tags(schema: Schema) -> list[torch.Tag]:
@@ -53,6 +72,11 @@ def fake_outputs(binding: Binding) -> Any:
 def pack(outputs: Any) -> Any:
     """A sequence of outputs as the op returns them."""
     return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def results(schema: Schema, result: Any) -> tuple[Any, ...]:
+    """Like `unpack`, for an op whose one result may be a list."""
+    return (result,) if len(schema.returns) == 1 else unpack(result)
 
 
 def unpack(result: Any) -> tuple[Any, ...]:

@@ -116,7 +116,7 @@ class _Tuned(_WithSettings):
                 copy.copy_(originals[argument])
 
         def call() -> None:
-            internals.call_backend(trial.overload, binding.device, [*(binding.arguments | copies).values()])
+            internals.call_backend(trial.overload, binding.device, *(binding.arguments | copies).values())
 
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # The winner gives its own.

@@ -6,7 +6,6 @@ comes here only for the message.
 
 import itertools
 import math
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 
 from torch_tvm_ops.errors import CallError
 
-from . import expr
+from . import expr, reals
 from .dtypes import DTYPES, name_of
 from .schema import Schema
 from .signature import DYNAMIC, Signature, TensorType
@@ -54,10 +53,6 @@ class Binding:
         return [*self.leading[str(tensor.shape[0])], *sizes[1:]] if tensor.starred else sizes
 
 
-def float_bits(value: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", value))[0])
-
-
 def complete(
     name: str, signature: Signature | Schema, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
 ) -> list[Any]:
@@ -79,18 +74,18 @@ def bind(name: str, signature: Signature, args: Sequence[Any], any_device: bool 
     binding = Binding(name, signature, arguments, torch.device("cpu"))
     _bind_scalars(binding)
     sizes: dict[str, list[Any]] = {}
+    first = ""  # the argument that sets the device
     for argument, declared in signature.inputs.items():
         tensor = arguments[argument]
         if tensor is None and declared.optional:
             continue
         if not isinstance(tensor, torch.Tensor):
             raise binding.error(f"argument {argument!r} must be a tensor, not {tensor!r:.80}")
-        if not sizes:
+        if not declared.on_cpu and (first := first or argument) == argument:
             binding.device = tensor.device
-        elif tensor.device != binding.device and not any_device:
+        elif not declared.on_cpu and tensor.device != binding.device and not any_device:
             raise binding.error(
-                f"argument {argument!r} is on {tensor.device}, "
-                f"but argument {next(iter(sizes))!r} is on {binding.device}"
+                f"argument {argument!r} is on {tensor.device}, but argument {first!r} is on {binding.device}"
             )
         _bind_dtype(binding, argument, declared, tensor)
         sizes[argument] = _flat_sizes(binding, argument, declared, tensor)
@@ -125,7 +120,7 @@ def _bind_scalars(binding: Binding) -> None:
         if not isinstance(value, accepted.get(kind, (int, float, torch.SymInt, torch.SymFloat))):
             raise binding.error(f"argument {name!r} must be {kind}, not {type(value).__name__}")
         if isinstance(value, int | float):
-            value = float_bits(value) if kind == "float" else int(value)
+            value = reals.bits(value) if kind == "float" else int(value)
         binding.values[name] = value
         binding.origins[name] = name
 
@@ -190,6 +185,7 @@ def _bind_layout(binding: Binding, name: str, declared: TensorType, tensor: torc
 def address_of(tensor: torch.Tensor) -> Any:
     """One with no memory is taken to lie in an aligned allocation."""
     is_real = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+    is_real = is_real and torch._C._has_storage(tensor)  # torch.func's wrappers have none.
     return tensor.data_ptr() if is_real else tensor.storage_offset() * tensor.element_size()
 
 

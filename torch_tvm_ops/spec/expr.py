@@ -14,6 +14,8 @@ import torch
 
 from torch_tvm_ops.errors import DefinitionError
 
+from . import reals
+
 MAX_TEXT = 16_384
 MAX_DEPTH = 64
 INT64_MAX = 2**63 - 1
@@ -61,6 +63,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "and": lambda a, b: truth(a) & truth(b),
     "or": lambda a, b: truth(a) | truth(b),
     "not": _not,
+    **reals.FUNCTIONS,
 }
 _SYNTAX: dict[type, str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%",
@@ -71,6 +74,7 @@ _PRECEDENCE = {"or": 1, "and": 2, "+": 5, "-": 5, "*": 6, "//": 6, "%": 6} | dic
     ("==", "!=", "<", "<=", ">", ">="), 4
 )
 _ARITY = {"ceildiv": (2, 2), "next_pow2": (1, 1), "min": (2, MAX_DEPTH), "max": (2, MAX_DEPTH)}
+_ARITY |= dict.fromkeys(reals.FUNCTIONS, (2, 2))
 
 
 def truth(value: Any) -> Any:
@@ -231,7 +235,7 @@ def evaluate(expr: Expr, values: Mapping[str, Any]) -> Any:
         result = _FUNCTIONS[expr.op](first, *(evaluate(arg, values) for arg in expr.args[1:]))
     except ZeroDivisionError:
         raise ArithmeticError(f"`{text(expr)}` divides by zero") from None
-    if isinstance(result, int) and abs(result) > INT64_MAX:
+    if isinstance(result, int) and not -INT64_MAX - (expr.op in reals.FUNCTIONS) <= result <= INT64_MAX:
         raise ArithmeticError(f"`{text(expr)}` does not fit in 64 bits")
     return result
 

@@ -25,10 +25,10 @@ ARGUMENTS = Saves()
 
 def saving_signature(forward: Signature, saves: Saves) -> Signature:
     more = (value.type for value in saves.values if value.position >= len(forward.returns))
-    return _with_free_output_names(replace(forward, returns=(*forward.returns, *more)))
+    return with_free_output_names(replace(forward, returns=(*forward.returns, *more)))
 
 
-def _with_free_output_names(signature: Signature) -> Signature:
+def with_free_output_names(signature: Signature) -> Signature:
     taken = {*signature.inputs, *signature.scalars, *signature.dimensions}
     while not taken.isdisjoint(signature.outputs):
         signature = replace(signature, output_stem=f"{signature.output_stem}_")
@@ -69,6 +69,6 @@ def backward_signature(forward: Signature, wanted: tuple[str, ...], saves: Saves
         )
     inputs = (forward.inputs[name] for name in wanted)
     returns = tuple(TensorType(tensor.dtype, tensor.shape, tensor.starred) for tensor in inputs)
-    return _with_free_output_names(
+    return with_free_output_names(
         Signature(tuple(parameters), returns, (), forward.requires, forward.specialize)
     )

@@ -7,10 +7,14 @@ Ranks, dtypes and shapes are not in it. They are in a signature, of which an op 
                 (x: float16[x_0, x_1], k: int) -> float16[x_0, x_1]
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 Scalar = bool | int | float
+# As Python spells each type, and as torch does. Only a traced op has the last three.
+SCALARS = {"int": "SymInt", "float": "float", "bool": "bool"}
+SCALARS |= {"str": "str", "dtype": "ScalarType", "device": "Device"}
 
 
 @dataclass(frozen=True)
@@ -18,17 +22,22 @@ class TensorKind:
     optional: bool = False
     strided: bool = False  # A kernel may read it where it lies.
     is_dynamic: bool = False  # Its shape may depend on data.
+    # Only a traced op has lists.
+    is_list: bool = field(default=False, repr=False)
+    has_gaps: bool = field(default=False, repr=False)  # An item of the list may be None.
 
     def __str__(self) -> str:
-        return "Tensor | None" if self.optional else "Tensor"
+        text = f"list[Tensor{' | None' * self.has_gaps}]" if self.is_list else "Tensor"
+        return text + " | None" * self.optional
 
 
 @dataclass(frozen=True)
 class Argument:
     name: str
-    type: TensorKind | str  # or "int", "float", "bool"
+    type: TensorKind | str  # or a key of SCALARS, a list of those, or either with " | None"
     has_default: bool = False
-    default: Scalar | None = None
+    default: Any = None
+    is_keyword_only: bool = field(default=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.type}" + (f" = {self.default!r}" if self.has_default else "")
@@ -39,6 +48,7 @@ class Schema:
     parameters: tuple[Argument, ...]
     returns: tuple[TensorKind, ...]
     mutates: tuple[str, ...] = ()
+    is_traced: bool = field(default=False, repr=False)  # Its signatures are for a call's leaves.
 
     def __str__(self) -> str:
         return spelled(self.parameters, self.returns)

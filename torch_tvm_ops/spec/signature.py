@@ -3,11 +3,13 @@
 Each variant is built for one. Most ops have only one, and their schema derives from it too.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from . import expr
+from .arrangement import Arrangement
 from .dtypes import DTYPES
 from .expr import Expr
 from .schema import Argument, Schema, TensorKind, spelled
@@ -24,6 +26,7 @@ class TensorType:
     strided: bool = False
     zeros: bool = False
     optional: bool = False
+    on_cpu: bool = field(default=False, repr=False)  # though the call is on a GPU, as a traced one's may be
 
     def __str__(self) -> str:
         dims = ", ".join(expr.text(dim) for dim in self.shape) or "()"
@@ -72,6 +75,7 @@ class Signature:
     scratch: tuple[tuple[str, TensorType], ...] = ()
     loosened: tuple[str, ...] = ()  # declared dense, but strided in this twin: see loosening.py
     output_stem: str = field(default="out", repr=False)  # A derived one may have an argument called out0.
+    arrangement: Arrangement | None = field(default=None, repr=False)  # of a trace
 
     def __str__(self) -> str:
         return spelled(self.parameters, self.returns)
@@ -121,6 +125,7 @@ class Signature:
     def solutions(self) -> tuple[Solution, ...]:
         """Where each dimension is read from, in order. An absent optional tensor is passed over."""
         found: list[Solution] = []
+        solved: defaultdict[str, set[str]] = defaultdict(set)  # by tensor
         certain = set(self.scalars)  # known in every call
         for optional in (False, True):
             sites = [s for s in self._input_dims() if self.inputs[s[0]].optional == optional]
@@ -128,13 +133,13 @@ class Signature:
             for _ in self.dimensions:
                 count = len(found)
                 for tensor, axis, dim in sites:
-                    own = {solution.symbol for solution in found if solution.tensor == tensor}
-                    unknown = set(expr.symbols(dim)) - certain - own
+                    unknown = set(expr.symbols(dim)) - certain - solved[tensor]
                     if len(unknown) != 1:
                         continue
                     (symbol,) = unknown
                     if (form := expr.linear(dim, symbol)) and form[0] > 0:
                         found.append(Solution(symbol, tensor, axis, *form))
+                        solved[tensor].add(symbol)
                         certain |= set() if optional else {symbol}
                 if len(found) == count:
                     break

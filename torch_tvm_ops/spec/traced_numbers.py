@@ -16,9 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import expr
-from .binding import float_bits
 from .case import Case
 from .expr import INT64_MAX, Expr
+from .reals import bits as float_bits
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}

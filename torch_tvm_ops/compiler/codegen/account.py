@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from torch_tvm_ops.builder import explanation
 from torch_tvm_ops.builder.explanation import Action, Detail
 from torch_tvm_ops.compiler.ir import index
-from torch_tvm_ops.compiler.ir.tensor import Call, Constant, Reduce, Result, Scan, Scatter, Tensor
+from torch_tvm_ops.compiler.ir.tensor import Call, Constant, Reduce, Result, Scan, Scatter, Tensor, View
 from torch_tvm_ops.compiler.passes.inlining import Stored
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.dtypes import DTYPES
@@ -32,11 +32,7 @@ class Account:
 
     def call(self, call: Call, kept: Iterable[Result]) -> Action:
         """A call of a torch operator. `kept` has the results that are used."""
-        given = [
-            f"a view of {self._name(self._views[a].base)}" if a in self._views else self._name(a)
-            for a in call.arguments
-            if isinstance(a, Tensor) and a not in call.results
-        ]
+        given = [self._operand(a) for a in call.operands() if a not in call.results]
         operators = ", ".join(dict.fromkeys(r.origin for r in call.results if r and r.origin))
         details = [
             ("for", operators),
@@ -44,6 +40,15 @@ class Account:
             ("gives", ", ".join(map(self._name, kept))),
         ]
         return Action(f"call {call.target}", [detail for detail in details if detail[1]])
+
+    def _operand(self, operand: Tensor | View) -> str:
+        if isinstance(operand, View):
+            return ("a view of " * (operand.shape != operand.base.shape)) + self._name(operand.base)
+        return (
+            f"a view of {self._name(self._views[operand].base)}"
+            if operand in self._views
+            else self._name(operand)
+        )
 
     def temporary(self, tensor: Tensor) -> str:
         shape = [index.to_expr(size) for size in tensor.shape]

@@ -8,13 +8,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from torch_tvm_ops.builder.explanation import Action
 from torch_tvm_ops.builder.program import Launch, Program, c_any, c_double, c_string
 from torch_tvm_ops.compiler.ir import index
 from torch_tvm_ops.compiler.ir.node import INDEX, Node
-from torch_tvm_ops.compiler.ir.tensor import Call, Constant, Graph, Input, Result, Tensor
-from torch_tvm_ops.compiler.passes.inlining import Stored, View
-from torch_tvm_ops.spec import dtypes, expr
+from torch_tvm_ops.compiler.ir.tensor import (
+    OWN_DEVICE,
+    Call,
+    Constant,
+    Effect,
+    Graph,
+    Input,
+    Result,
+    Tensor,
+    View,
+)
+from torch_tvm_ops.compiler.passes.inlining import Stored
+from torch_tvm_ops.spec import dtypes, expr, reals
 from torch_tvm_ops.spec.dtypes import DTYPES
 
 from .account import Account
@@ -31,6 +43,7 @@ class Host:
         self._operands = {tensor: name for name, tensor in graph.inputs.items()} | stored.operands
         self._slots: dict[Tensor, int] = {t: program.slot(name) for t, name in self._operands.items()}
         self._ready: set[int] = set()
+        self._in_memory = set(stored.order)
         self._conditions = list(graph.conditions)
         self._known = set(program.case.signature.symbols)
         self._account = Account(stored, lambda t: self._operands.get(t) or f"t{self._slot(t)}")
@@ -58,13 +71,18 @@ class Host:
     def _tensors_of(self, item: Kernel | Call) -> list[Tensor]:
         if isinstance(item, Kernel):
             return list(item.pointers)
-        given = [self._view(argument).base for argument in item.arguments if isinstance(argument, Tensor)]
+        given = [self._view(operand).base for operand in item.operands()]
         return [*given, *(result for result in item.results if result and self._is_kept(result))]
 
     def _is_kept(self, result: Result | None) -> bool:
-        return result is not None and result in self._stored.order and not result.is_number
+        return result is not None and self._is_wanted(result) and not result.is_number
 
-    def _view(self, tensor: Tensor) -> View:
+    def _is_wanted(self, result: Result) -> bool:
+        return result in self._in_memory and not isinstance(result, Effect)
+
+    def _view(self, tensor: Tensor | View) -> View:
+        if isinstance(tensor, View):
+            return tensor
         strides = [index.product(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
         dense = View(tensor, index.ZERO, tensor.shape, list(getattr(tensor, "strides", None) or strides))
         return self._stored.views.get(tensor, dense)
@@ -121,7 +139,7 @@ class Host:
 
     def _scalar(self, parameter: Parameter) -> str:
         if dtypes.is_float(parameter.dtype) and not parameter.function:
-            return self._program.real(str(parameter.source))
+            return self._program.real(parameter.source)
         return f"{parameter.function}({self._program.local(parameter.source)})"
 
     def _launch(self, kernel: Kernel) -> None:
@@ -159,7 +177,7 @@ class Host:
             if result is not None and self._is_kept(result):
                 self._emit(f"{self._declare(result)} = {label}[{position}].data;")
                 self._program.supplies |= {self._operands[result]} if result in self._operands else set()
-            for axis, size in enumerate(result.shape if result in self._stored.order and result else ()):
+            for axis, size in enumerate(result.shape if result and self._is_wanted(result) else ()):
                 if size in call.defines and size.attr[0] not in self._known:
                     self._emit(f"const int64_t {size.attr[0]} = {label}[{position}].shape[{axis}];")
                     self._known.add(size.attr[0])
@@ -167,42 +185,61 @@ class Host:
         self._program.actions.append(
             self._account.call(call, [r for r in call.results if r and self._is_kept(r)])
         )
-        if not name.startswith(("aten::", "torch_tvm_ops::")):  # It is an op of the user's.
+        if call.is_ours:
             self._program.callees.append({"name": name, "arguments": [*map(_describe, call.arguments)]})
 
     def _result(self, result: Result | None) -> str:
-        if result is None or result not in self._stored.order:
+        if result is None or not self._is_wanted(result):
             return "{-1}"
+        if result.is_opaque and not result.call.defines:
+            return f"{{{self._slot(result)}, TTO_OPAQUE}}"
         sizes = [result.shape[dim] for dim in result.layout] if result.layout else result.shape
         shape = self._integers(-1 if size in result.call.defines else size for size in sizes)
         order = self._integers(dims) if (dims := result.layout or result.order) else "0"
-        return f"{{{self._slot(result)}, {DTYPES[result.dtype].code}, {len(result.shape)}, {shape}, {order}}}"
+        dtype = "TTO_OPAQUE" if result.is_opaque else DTYPES[result.dtype].code
+        return f"{{{self._slot(result)}, {dtype}, {len(result.shape)}, {shape}, {order}}}"
 
     def _argument(self, argument: Any) -> str:
-        if isinstance(argument, Tensor):
+        if isinstance(argument, View) and argument.is_copied:
+            return self._items("TTO_COPY", [replace(argument, is_copied=False)])
+        if isinstance(argument, Tensor | View):
             view = self._view(argument)
             self._pointer(view.base)
+            if view.is_whole and isinstance(view.base, Result) and view.base.is_opaque:
+                return f"{{TTO_SLOT, 0, {self._slot(view.base)}}}"
             numbers = self._integers([view.offset, *view.shape, *view.strides])
             return f"{{TTO_TENSOR, {len(view.shape)}, {self._slot(view.base)}, 0, {numbers}}}"
         if isinstance(argument, list | tuple):
-            kind = "TTO_BOOLS" if argument and isinstance(argument[0], bool) else "TTO_INTS"
+            if not argument or not all(isinstance(x, int) or _is_size(x) for x in argument):
+                return self._items("TTO_LIST", argument)
+            kind = "TTO_BOOLS" if isinstance(argument[0], bool) else "TTO_INTS"
             return f"{{{kind}, {len(argument)}, 0, 0, {self._integers(argument)}}}"
         if argument is None:
             return "{TTO_NONE}"
+        if isinstance(argument, str | torch.device):
+            kind = "TTO_TEXT" if isinstance(argument, str) else "TTO_DEVICE"
+            text = b"" if argument == OWN_DEVICE else str(argument).encode()
+            literal = "".join(f"\\{byte:03o}" for byte in text)
+            return f'{{{kind}, {len(text)}, 0, 0, (const int64_t*)"{literal}"}}'
+        if isinstance(argument, complex):
+            return f"{{TTO_COMPLEX, 0, (int64_t){reals.bits(argument.imag) % 2**64}ULL, {c_double(argument.real)}}}"
         kind, value = self._number(argument)
         return f"{{TTO_FLOAT, 0, 0, {value}}}" if kind == "float" else f"{{TTO_{kind.upper()}, 0, {value}}}"
 
+    def _items(self, kind: str, items: Sequence[Any]) -> str:
+        listed = "".join(f"{self._argument(item)}, " for item in items)
+        return f"{{{kind}, {len(items)}, 0, 0, (const int64_t*)(TtoArgument[]){{{listed}{{0}}}}}}"
+
     def _number(self, value: Node | bool | int | float) -> tuple[str, str]:
         """The kind of a scalar, and C for it."""
-        described = _describe(value)
-        if isinstance(described, float):
-            return "float", c_double(described)
-        if isinstance(described, int):
-            return type(described).__name__, f"{int(described)}LL"
-        assert isinstance(value, Node)
+        value = value.attr if isinstance(value, Node) and value.op == "const" else value
+        if isinstance(value, float):
+            return "float", c_double(value)
+        if isinstance(value, int):
+            return type(value).__name__, f"(int64_t){value % 2**64}ULL"
         if dtypes.is_float(value.dtype):
-            return "float", self._program.real(described)
-        code = self._integer(value) if value.dtype == INDEX else self._program.integer(described)
+            return "float", self._program.real(value.attr)
+        code = self._integer(value) if value.dtype == INDEX else self._program.integer(value.attr)
         return "bool" if value.dtype == "bool" else "int", code
 
     def _packed(self, argument: Any) -> str:
@@ -220,12 +257,23 @@ class Host:
         return f"{{.type_index = kTVMFFIDLTensorPtr, .v_ptr = &(DLTensor){{{described}}}}}"
 
 
+def _is_size(value: object) -> bool:
+    return isinstance(value, Node) and value.dtype == INDEX
+
+
 def _describe(argument: Any) -> Any:
-    """An argument as JSON: a tensor's type, a number, or an expression's text."""
-    if isinstance(argument, Tensor):
-        return {"dtype": argument.dtype, "shape": [expr.text(index.to_expr(n)) for n in argument.shape]}
+    """An argument as JSON: a tensor's type, a number, an expression's text, a list, or a string in an object."""
+    if isinstance(argument, Tensor | View):
+        dtype = argument.base.dtype if isinstance(argument, View) else argument.dtype
+        return {"dtype": dtype, "shape": [expr.text(index.to_expr(n)) for n in argument.shape]}
+    if isinstance(argument, list):
+        return [*map(_describe, argument)]
+    if isinstance(argument, str | torch.device):
+        return {"text": str(argument)}
     if not isinstance(argument, Node):
         return argument
-    if argument.op in ("const", "argument"):
+    if argument.op == "const":
         return argument.attr
+    if argument.op == "argument":
+        return argument.attr if isinstance(argument.attr, str) else 1.0  # No build depends on its value.
     return expr.text(index.to_expr(argument))

@@ -20,7 +20,7 @@ from . import index
 from .index import TRUE
 from .kinds import MASKED
 from .node import INDEX, Node, walk
-from .tensor import Call, Computed, Constant, Graph, Input, Reduce, Result, Scan, Scatter, Tensor
+from .tensor import Call, Computed, Constant, Graph, Input, Reduce, Result, Scan, Scatter, Tensor, View
 
 _LONGEST_ARGUMENT = 60  # A longer one gets a name and a line, even if it is used once.
 _NUMBERED = {"axis": "a", "captured": "c", "unknown": "u"}  # kinds that have only an identity to show
@@ -143,6 +143,9 @@ class Printer:
     def _item(self, item: object) -> str:
         if isinstance(item, Tensor):
             return self.name(item)
+        if isinstance(item, View):
+            geometry = self._list([item.offset, item.shape, item.strides])
+            return f"{'copy' if item.is_copied else 'view'}({self.name(item.base)}, {geometry})"
         if isinstance(item, Node):
             is_size = item.dtype == INDEX and index.is_uniform(item)
             return expr.text(index.to_expr(item)) if is_size else self.node(item).replace("\n", "; ")

@@ -12,6 +12,7 @@ from functools import lru_cache, reduce
 import torch
 
 from torch_tvm_ops.spec import dtypes
+from torch_tvm_ops.spec.expr import Expr
 
 from . import index
 from .index import FALSE, TRUE
@@ -43,8 +44,8 @@ def _rounded(value: str, dtype: str) -> float:
     return float(exact.to(dtypes.DTYPES[dtype].torch).item())
 
 
-def argument(name: str, kind: str) -> Node:
-    """A scalar argument of the op."""
+def argument(name: Expr, kind: str) -> Node:
+    """A scalar argument of the op, or a float that the host works out, as in spec/reals.py."""
     return Node("argument", {"int": "int64", "float": "float64"}.get(kind, kind), attr=name)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
+
 from torch_tvm_ops.spec.expr import Expr
 
 from . import index
@@ -14,6 +16,7 @@ from .kinds import Reduction, Update
 from .node import Node, walk
 
 _serials = itertools.count()
+OWN_DEVICE = torch.device("meta")  # As a call's argument, it stands for the device of the op's own call.
 
 
 @dataclass(eq=False, repr=False)
@@ -148,9 +151,21 @@ class Scatter(Computed):
         return [self.base, *super().sources()]
 
 
+@dataclass
+class View:
+    """A window on a tensor's memory. As a call's argument, it has that tensor stored."""
+
+    base: Tensor
+    offset: Node
+    shape: tuple[Node, ...]
+    strides: list[Node]
+    is_whole: bool = False  # of an opaque result, which is passed on as it came
+    is_copied: bool = False  # The operator changes it, so it gets a copy, which follows its results.
+
+
 @dataclass(eq=False)
 class Call:
-    """A torch operator or a compiled function. Its arguments are tensors, scalars or constants."""
+    """A torch operator or a compiled function. It takes tensors, views, scalars, constants and lists."""
 
     target: Any  # "aten::sort.stable", another op's name, or a function that emits the call
     arguments: list[Any]  # A Result of this very call is a buffer for it to fill.
@@ -160,6 +175,11 @@ class Call:
     pullback: Callable[..., Iterable[tuple[Tensor, Tensor]]] | None = None
     # If `target` gives only the first result: the operator, with the same arguments, that gives them all.
     for_all_results: str | None = None
+    is_ours: bool = False  # It is an op of this package, which a bundle must then hold too.
+
+    def operands(self) -> list[Tensor | View]:
+        items = (item for a in self.arguments for item in (a if isinstance(a, list) else [a]))
+        return [item for item in items if isinstance(item, Tensor | View)]
 
     def returns(self, dtype: str, shape: Iterable[Index], order: Sequence[int] | None = None) -> "Result":
         result = Result(dtype, tuple(map(index.of, shape)), self, order)
@@ -175,6 +195,7 @@ class Result(Tensor):
     order: Sequence[int] | None = None  # It is the operator's result, permuted so.
     is_number: bool = False  # The operator returns a Python int, which is shape[0].
     layout: Sequence[int] | None = None  # its dimensions as they lie in memory, if not in order
+    is_opaque: bool = False  # No kernel reads it, so it may be of any layout and on any device.
 
     @property
     def strides(self) -> tuple[Node, ...] | None:
@@ -188,8 +209,12 @@ class Result(Tensor):
         return index.flatten([indices[dim] for dim in dims], [self.shape[dim] for dim in dims])
 
     def sources(self) -> list[Tensor]:
-        tensors = (argument for argument in self.call.arguments if isinstance(argument, Tensor))
+        tensors = (given.base if isinstance(given, View) else given for given in self.call.operands())
         return [t for t in tensors if not (isinstance(t, Result) and t.call is self.call)]
+
+
+class Effect(Result):
+    """Stands for a call that is made only for what it does, such as a check or a copy into an argument."""
 
 
 @dataclass
@@ -198,7 +223,7 @@ class Graph:
 
     inputs: dict[str, Input]
     outputs: dict[str, Tensor] = field(default_factory=dict)  # and new values of mutated inputs
-    # Results that set a size, and so are computed even if nothing reads them.
+    # Effects, and Results that set a size, which are computed even if nothing reads them.
     measures: list[Result] = field(default_factory=list)
     conditions: list[tuple[Expr, str]] = field(default_factory=list)  # each with its reason
 

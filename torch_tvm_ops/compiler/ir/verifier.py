@@ -12,7 +12,7 @@ from . import index, kinds
 from .kinds import Kind, members
 from .node import INDEX, Node, walk
 from .printer import Printer
-from .tensor import Computed, Constant, Graph, Input, Map, Reduce, Result, Scan, Scatter, Tensor
+from .tensor import Computed, Constant, Effect, Graph, Input, Map, Reduce, Result, Scan, Scatter, Tensor
 
 Faults = Iterator[str]  # Only the first is asked for, so a check may rely on those before it.
 
@@ -60,7 +60,8 @@ def _check(tensors: list[Tensor], faults: Callable[[Tensor], Faults]) -> None:
 def _in_graph(tensor: Tensor, graph: Graph) -> Faults:
     if isinstance(tensor, Input) and graph.inputs.get(tensor.name) is not tensor:
         yield "it is not among the graph's inputs"
-    if tensor in graph.measures and not (isinstance(tensor, Result) and tensor.call.defines):
+    sets_size = isinstance(tensor, Result) and tensor.call.defines
+    if tensor in graph.measures and not sets_size and not isinstance(tensor, Effect):
         yield "it is among the graph's measures, but sets no size"
     for name, output in graph.outputs.items():
         old = graph.inputs.get(name)

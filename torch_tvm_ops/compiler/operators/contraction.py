@@ -24,7 +24,7 @@ def batched_product(a: Tensor, b: Tensor) -> Tensor:
     """Of [..., m, k] with [..., k, n] or [k, n], where the sizes are known to match."""
     shape = [*a.shape[:-1], b.shape[-1]]
     if a.dtype not in ATEN_DTYPES:
-        return _loops(a, b)
+        return product_as_loops(a, b)
 
     def pullback(gradient: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         gradient = shaping.astype(gradient, a.dtype)
@@ -35,7 +35,7 @@ def batched_product(a: Tensor, b: Tensor) -> Tensor:
     return Call("aten::matmul", [a, b], pullback=pullback).returns(a.dtype, shape)
 
 
-def _loops(a: Tensor, b: Tensor) -> Tensor:
+def product_as_loops(a: Tensor, b: Tensor) -> Tensor:
     left, right = wide(a), wide(b)
 
     def term(at: list[Node], over: list[Node]) -> Node:
@@ -44,17 +44,21 @@ def _loops(a: Tensor, b: Tensor) -> Tensor:
     return reduce("add", [*a.shape[:-1], b.shape[-1]], a.shape[-1:], term)
 
 
-def _best_product(sizes: Sizes, a: Tensor, b: Tensor) -> Tensor:
-    """Tiny matrices, and a few rows against quantised weights, are faster as loops than through ATen."""
+def is_faster_as_loops(sizes: Sizes, a: Tensor, b: Tensor) -> bool:
+    """Tiny matrices, and a few rows against quantised weights, are faster so than through ATen."""
     if (case := sizes.gpu_case) is None or a.dtype not in ATEN_DTYPES:
-        return batched_product(a, b)
+        return False
     rows, columns = index.product(a.shape[:-1]) if len(b.shape) == 2 else a.shape[-2], b.shape[-1]
-    if (
+    return (
         (_is_decoded(b) and is_at_most(case, rows, FEW_ROWS))
         or (_is_decoded(a) and is_at_most(case, columns, FEW_ROWS))
         or is_tiny(case, rows, columns, a.shape[-1])
-    ):
-        return computed_as(_loops(a, b), batched_product(a, b))
+    )
+
+
+def _best_product(sizes: Sizes, a: Tensor, b: Tensor) -> Tensor:
+    if is_faster_as_loops(sizes, a, b):
+        return computed_as(product_as_loops(a, b), batched_product(a, b))
     return batched_product(a, b)
 
 

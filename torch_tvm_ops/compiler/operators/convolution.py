@@ -45,7 +45,7 @@ def _convolve(x: Tensor, weight: Tensor, shape: Sequence[Node], options: Sequenc
     return derivative(_OUTPUT, {_DATA: x, _WEIGHT: weight})
 
 
-def _depthwise(x: Tensor, weight: Tensor, shape: Sequence[Node], windows: Sequence[Window]) -> Tensor:
+def depthwise(x: Tensor, weight: Tensor, shape: Sequence[Node], windows: Sequence[Window]) -> Tensor:
     """Each channel of the result has a window on one channel of x."""
     data, taps = wide(x), wide(weight)
 
@@ -62,13 +62,17 @@ def _depthwise(x: Tensor, weight: Tensor, shape: Sequence[Node], windows: Sequen
     return reduce("add", shape, weight.shape[2:], term)
 
 
-def _is_small_and_depthwise(sizes: Sizes, x: Tensor, weight: Tensor, groups: int) -> bool:
+def is_small_and_depthwise(sizes: Sizes, x: Tensor, weight: Tensor, groups: index.Index) -> bool:
     if (case := sizes.gpu_case) is None:
         return False
     return (
         case.holds(
             expr.fold(
-                "and", [expr.apply("==", index.to_expr(n), groups) for n in (x.shape[1], weight.shape[0])]
+                "and",
+                [
+                    expr.apply("==", index.to_expr(n), index.to_expr(index.of(groups)))
+                    for n in (x.shape[1], weight.shape[0])
+                ],
             )
         )
         and all(n.op == "const" or is_at_most(case, n, SHORT) for n in weight.shape[2:])
@@ -102,8 +106,8 @@ def convolution(
         else:
             shape.append(window.positions(sizes, length))
     result = _convolve(x, weight, shape, [list(stride), even, list(dilation), transposed, extra, groups])
-    if not transposed and _is_small_and_depthwise(sizes, x, weight, groups):
-        result = computed_as(_depthwise(x, weight, shape, windows), result)
+    if not transposed and is_small_and_depthwise(sizes, x, weight, groups):
+        result = computed_as(depthwise(x, weight, shape, windows), result)
     for dim, (before, after) in enumerate(rest if transposed else (), 2):
         if before or after:
             result = narrow(result, dim, before, sizes.extent(index.sub(shape[dim], before + after)))

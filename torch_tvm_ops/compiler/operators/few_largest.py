@@ -9,6 +9,7 @@ from torch_tvm_ops.compiler.ir import index, scalar, shaping
 from torch_tvm_ops.compiler.ir.node import INDEX, Node
 from torch_tvm_ops.compiler.ir.scalar import apply, cast, select
 from torch_tvm_ops.compiler.ir.tensor import Tensor, compute, reduce
+from torch_tvm_ops.compiler.passes.contractions import is_at_most
 from torch_tvm_ops.compiler.passes.derivatives import with_gradient_of
 from torch_tvm_ops.spec import dtypes
 
@@ -35,6 +36,12 @@ def _decoded(code: Node, dtype: str) -> Node:
     if not dtypes.is_float(dtype):
         return cast(apply("xor", code, -(2**31) * (dtype == "uint32")), dtype)
     return cast(Node("bitcast", "float32", [_in_order(code)]), dtype)
+
+
+def suits(sizes: Sizes, x: Tensor, ranks: int, dim: int) -> bool:
+    is_last = bool(x.shape) and dim in (-1, len(x.shape) - 1)
+    is_small = 0 < ranks <= MAX_RANKS and is_last and dtypes.DTYPES[x.dtype].size <= 4
+    return is_small and (case := sizes.gpu_case) is not None and is_at_most(case, x.shape[-1], MAX_LENGTH)
 
 
 def top(sizes: Sizes, x: Tensor, ranks: int, largest: bool) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,7 @@ from torch_tvm_ops.compiler.ir.index import Index
 from torch_tvm_ops.compiler.ir.node import INDEX, Node
 from torch_tvm_ops.compiler.ir.scalar import apply, cast, select
 from torch_tvm_ops.compiler.ir.tensor import Call, Tensor, compute, scatter
-from torch_tvm_ops.compiler.passes.contractions import is_at_most
 from torch_tvm_ops.compiler.passes.gradient import is_extreme
-from torch_tvm_ops.spec.dtypes import DTYPES
 
 from . import few_largest
 from .operands import broadcasting, count, dim_of, dims_of
@@ -54,9 +52,7 @@ def topk(sizes: Sizes, x: Tensor, k: Index, dim: int = -1, largest: bool = True)
     dim = dim_of(dim, x)
     if k is not (size := count(x, dims_of([dim], x))):
         sizes.require("<=", k, size, "k must not be larger than the axis")
-    case, ranks = sizes.gpu_case, index.static(index.of(k)) or 0
-    is_small = 0 < ranks <= few_largest.MAX_RANKS and dim == len(x.shape) - 1 and DTYPES[x.dtype].size <= 4
-    if case and is_small and is_at_most(case, size, few_largest.MAX_LENGTH):
+    if few_largest.suits(sizes, x, ranks := index.static(index.of(k)) or 0, dim):
         return few_largest.top(sizes, x, ranks, largest)
     return _select(sizes, "aten::topk", x, dim, k, k, dim, largest, True)
 

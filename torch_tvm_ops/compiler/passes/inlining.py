@@ -22,6 +22,7 @@ from torch_tvm_ops.compiler.ir.tensor import (
     Scan,
     Scatter,
     Tensor,
+    View,
     compute,
     positions,
     reachable,
@@ -30,16 +31,6 @@ from torch_tvm_ops.spec.case import Case
 
 from .storage import Storage
 from .windows import written_out
-
-
-@dataclass
-class View:
-    """A tensor as a window on stored memory."""
-
-    base: Tensor
-    offset: Node
-    shape: tuple[Node, ...]
-    strides: list[Node]
 
 
 @dataclass
@@ -114,7 +105,7 @@ def with_loads(stored: Stored) -> dict[Tensor, Computed]:
 def _layout_of(result: Result, stored: Stored) -> list[int] | None:
     """A convolution answers a channels-last operand in kind. A wrong guess costs only a copy."""
     rank = len(result.shape)
-    if result.call.target != "aten::convolution" or rank < 4:
+    if result.call.target != "aten::convolution" or rank < 4 or isinstance(result.call.arguments[0], View):
         return None
     operands = (getattr(stored.views.get(t, t), "strides", None) for t in result.call.arguments[:2])
     is_last = any(

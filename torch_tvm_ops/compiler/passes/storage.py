@@ -19,7 +19,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch_tvm_ops.compiler.ir import index, scalar
 from torch_tvm_ops.compiler.ir.node import INDEX, Node, find, walk
-from torch_tvm_ops.compiler.ir.tensor import Computed, Map, Reduce, Result, Scan, Scatter, Tensor, positions
+from torch_tvm_ops.compiler.ir.tensor import (
+    Computed,
+    Map,
+    Reduce,
+    Result,
+    Scan,
+    Scatter,
+    Tensor,
+    View,
+    positions,
+)
 from torch_tvm_ops.spec.dtypes import DTYPES
 
 from .contractions import is_quantised
@@ -64,6 +74,8 @@ class Storage:
         calls = [tensor for tensor in tensors if isinstance(tensor, Result)]
         self._passed = {source for result in calls for source in sources[result]}
         self._dense = {s for result in calls if callable(result.call.target) for s in sources[result]}
+        operands = (given for call in {result.call for result in calls} for given in call.operands())
+        self._dense |= {given.base for given in operands if isinstance(given, View)}
         self._broadcast = {source for tensor in tensors for source in _broadcast_sources(tensor)}
         self._windowed = {source for tensor in tensors for source in windowed_sources(tensor)}
         self._multiplied = {s for t in tensors if isinstance(t, Reduce) for s in _broadcast_sources(t)}

@@ -1,6 +1,6 @@
 """A signature's shapes and strides as a graph's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 
 from torch_tvm_ops.compiler.ir import index
 from torch_tvm_ops.compiler.ir.node import Node
@@ -8,26 +8,28 @@ from torch_tvm_ops.compiler.ir.tensor import Input
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.expr import Expr
-from torch_tvm_ops.spec.signature import Signature
+
+_OPERATIONS: dict[str, Callable[..., Node]] = {
+    "+": index.add,
+    "-": index.sub,
+    "*": index.mul,
+    "//": index.div,
+    "min": index.minimum,
+    "max": index.maximum,
+}
 
 
-def size(value: Expr, signature: Signature) -> Node:
+def size(value: Expr, signed: Container[Expr]) -> Node:
+    """`signed` has the names that may be negative."""
     if not isinstance(value, expr.Apply):
-        return index.symbol(value, signed=value in signature.scalars)
-    args = [size(arg, signature) for arg in value.args]
-    operations = {
-        "+": index.add,
-        "-": index.sub,
-        "*": index.mul,
-        "//": index.div,
-        "min": index.minimum,
-        "max": index.maximum,
-    }
-    return operations[value.op](*args) if value.op in operations else index.symbol(value)  # type: ignore[operator]
+        return index.symbol(value, signed=value in signed)
+    if value.op not in _OPERATIONS:
+        return index.symbol(value, signed=value.op == "real_floordiv")
+    return _OPERATIONS[value.op](*(size(arg, signed) for arg in value.args))
 
 
 def sizes(case: Case, shape: Iterable[Expr]) -> tuple[Node, ...]:
-    return tuple(size(case.fold(value), case.signature) for value in shape)
+    return tuple(size(case.fold(value), case.signature.scalars) for value in shape)
 
 
 def lay_out(tensor: Input, case: Case) -> Input:

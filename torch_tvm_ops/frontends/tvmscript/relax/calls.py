@@ -102,7 +102,7 @@ def call_op(
     name: str, signature: Signature | Schema, given: Sequence[Any], outputs: Sequence[Output]
 ) -> list[Tensor]:
     """The callee returns the outputs, or takes them as its last, mutated arguments."""
-    call = Call(name, [])
+    call = Call(name, [], is_ours=True)
     parameters: Sequence[Parameter | SchemaArgument] = signature.parameters
     is_filled = not signature.returns
     results = [call.returns(output.dtype, output.shape) for output in outputs]

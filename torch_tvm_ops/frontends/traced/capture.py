@@ -1,0 +1,179 @@
+"""Runs a function on stand-ins for one call's arguments, and records the ATen operators that it comes to.
+
+The graph is functional. Its only writes are at the end, where each mutated argument gets its new value.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+import torch._inductor.config
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from torch_tvm_ops.builder import locks
+from torch_tvm_ops.spec.arrangement import Leaves
+
+from . import refusals
+from .formulas import SYMBOLIC, NoFormula
+from .header import Header, is_input
+from .others import Others
+from .stand_ins import Example, StandIns, disguised
+
+T = TypeVar("T")
+Table = dict[Any, Callable[..., Any]]
+Flat = Callable[[Sequence[Any]], Sequence[torch.Tensor]]  # from a call's leaves to its outputs
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call to trace."""
+
+    name: str
+    leaves: Leaves
+    examples: dict[str, Any]  # an Example or a number for each leaf
+    mutable: Collection[str]  # leaves
+    specialized: Collection[str]
+    device: torch.device
+    others: Others
+
+
+@dataclass(frozen=True)
+class Captured:
+    module: torch.fx.GraphModule  # It takes the leaves that are tensors or symbols.
+    stand_ins: StandIns
+    pinned_by: str  # the line that would not take symbols, if numbers had to do instead
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for name, value in self.stand_ins.values.items() if is_input(value)]
+
+    def header(self, device: torch.device) -> Header:
+        examples = self.stand_ins.examples.items()
+        dense = (name for name, x in examples if isinstance(x, Example) and x.is_dense)
+        return Header(self.stand_ins.values, dense, device)
+
+
+class _Thread(threading.local):
+    is_tracing = False
+
+
+_thread = _Thread()
+
+
+def capture(request: Request, function: Flat, read: Callable[[Captured], T], decompositions: Table) -> T:
+    """What `read` makes of the graph. Where a symbol will not do, for torch or for `read`, the function is
+    traced again with the scalars' values, and then with the sizes' too."""
+    numbers = {name for name, value in request.examples.items() if not isinstance(value, Example)}
+    choices = [{*request.specialized, *more} for more in ((), numbers, request.examples)]
+    attempts = [pinned for position, pinned in enumerate(choices) if pinned not in choices[:position]]
+
+    def attempt_each() -> T:
+        pinned_by = ""
+        for pinned in attempts:
+            try:
+                stand_ins = StandIns(request.examples, pinned)
+                return read(
+                    Captured(_record(request, function, stand_ins, decompositions), stand_ins, pinned_by)
+                )
+            except Exception as error:
+                if isinstance(error, refusals.Refused) or pinned is attempts[-1]:
+                    raise refusals.explained(request.name, error) from error
+                cause = f"the formula {error}" if isinstance(error, NoFormula) else refusals.line_of(error)
+                pinned_by = pinned_by or cause
+        raise AssertionError
+
+    return _in_fresh_thread(attempt_each)
+
+
+def _in_fresh_thread(work: Callable[[], T]) -> T:
+    """A first call may come under any of torch's modes: inference, autocast, vmap, a checkpoint, another
+    trace. All of those belong to a thread, so a new one has none. It must run a backward by itself, as the
+    engine's thread for the device may be the one that waits for it."""
+    lock: Any = contextlib.nullcontext() if _thread.is_tracing else locks.tracing
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def run() -> T:
+        _thread.is_tracing = True
+        with lock, torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False), _settings():
+            return work()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+@contextlib.contextmanager
+def _settings() -> Iterator[None]:
+    def sqrt(value: Any, plain: Any = math.sqrt) -> Any:  # Python's own would pin an optimizer's step.
+        return torch.sym_sqrt(value) if isinstance(value, SYMBOLIC) else plain(value)
+
+    with (
+        mock.patch("math.sqrt", sqrt),
+        torch._inductor.config.patch(enable_auto_functionalized_v2=False),
+        torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False),
+    ):
+        yield
+
+
+class _Opening(TorchFunctionMode):
+    """Traces through the function of another traced op."""
+
+    def __init__(self, others: Others) -> None:
+        super().__init__()
+        self._others = others
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_op = isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
+        if not is_op or (function := self._others.function(func)) is None:
+            return func(*args, **kwargs or {})
+        with self:
+            results = function(*args, **kwargs or {})
+        given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+
+        def own(x: torch.Tensor) -> torch.Tensor:
+            return x.clone() if any(torch._C._is_alias_of(x, other) for other in given) else x
+
+        return pytree.tree_map_only(torch.Tensor, own, results)
+
+
+def _record(
+    request: Request, function: Flat, stand_ins: StandIns, decompositions: Table
+) -> torch.fx.GraphModule:
+    inputs = {name: x for name, x in stand_ins.values.items() if is_input(x)}
+
+    def functional(*values: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+        leaves = stand_ins.values | dict(zip(inputs, map(disguised, values), strict=True))
+        tensors = {name: x for name, x in leaves.items() if isinstance(x, FunctionalTensor)}
+        with (
+            refusals.Watch(tensors, request.mutable),
+            refusals.WatchMethods(tensors.values()),
+            _Opening(request.others),
+            torch.no_grad(),
+        ):
+            outputs = function(list(leaves.values()))
+        if not all(map(refusals.is_traced, outputs)):
+            raise refusals.Refused(refusals.CAPTURED)
+        changed = {name: x for name, x in tensors.items() if torch._functionalize_has_data_mutation(x.elem)}
+        if strays := [name for name in changed if name not in request.mutable]:
+            raise refusals.Refused(refusals.undeclared(strays[0]))
+        return outputs, changed
+
+    def traced(*values: Any) -> list[Any]:
+        mode = FunctionalTensorMode(_allow_token_discovery=True)
+        outputs, changed = dispatch_functionalize(functional, mode)(*values)
+        given = dict(zip(inputs, values, strict=True))
+        for name, value in changed.items():
+            given[name].copy_(value)
+        return list(outputs)
+
+    with stand_ins.mode:
+        module: torch.fx.GraphModule = make_fx(traced, decompositions, "symbolic")(*inputs.values())
+    return module

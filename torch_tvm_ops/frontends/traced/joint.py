@@ -1,0 +1,201 @@
+"""The gradient of a traced function. torch's autograd is traced through it, and the joint graph is cut in two.
+
+Each half is a function again, and so becomes a traced op. Both take their arguments packed by kind:
+
+    forward     the leaves                                    ->  the outputs, and then the saved values
+    backward    the leaves, the saved values, the gradients   ->  the gradients of the leaves that have one
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_tvm_ops.spec.dtypes import name_of
+from torch_tvm_ops.spec.fingerprint import digest
+from torch_tvm_ops.spec.gradient import SavedValue, Saves
+from torch_tvm_ops.spec.signature import Signature, TensorType
+
+from . import cut
+from .capture import Captured, Flat, Request, capture
+from .function import PACKED, TracedFunction, call, outputs_of
+from .header import is_input
+from .recipe import signature_of
+from .refusals import Refused
+from .steps import Steps, describe
+
+
+@dataclass(frozen=True)
+class Halves:
+    signature: Signature
+    gradients: tuple[str, ...]
+    saves: Saves
+    constants: tuple[int, ...]
+    forward: TracedFunction
+    backward: TracedFunction
+
+
+def differentiate(
+    function: TracedFunction, request: Request, wanted: Sequence[str], shares_outputs: bool
+) -> Halves:
+    """Unless it `shares_outputs` with the caller, who may change them, one that is needed is saved as a copy."""
+    rebuild, names, groups = request.leaves.rebuilder(), list(request.examples), tuple[int, ...]()
+    places, seeded, reached = [*map(names.index, wanted)], list[int](), list[str]()
+
+    def flat(leaves: Sequence[Any]) -> list[torch.Tensor]:
+        nonlocal groups
+        outputs, groups = outputs_of(
+            function.signature, call(function.differentiated, function.signature, rebuild(leaves))
+        )
+        return outputs
+
+    def joint(leaves: Sequence[Any]) -> list[torch.Tensor]:
+        """The outputs, a stand-in for the gradient of each that has one, and the leaves' gradients."""
+        with torch.enable_grad():
+            sources = [leaves[place].requires_grad_() for place in places]
+            outputs = flat(leaves)
+        seeded[:] = [position for position, output in enumerate(outputs) if output.requires_grad]
+        for output in outputs:
+            torch._sync(
+                output
+            )  # A view of what was later written to is made again, and belongs to the forward.
+        seeds = [torch.empty_like(outputs[position]) for position in seeded]
+        grads = _pull_back([outputs[position] for position in seeded], sources, seeds)
+        reached[:] = [name for name, grad in zip(wanted, grads, strict=True) if grad is not None]
+        return [*outputs, *seeds, *(grad for grad in grads if grad is not None)]
+
+    def read(captured: Captured) -> Halves:
+        graph = _Joint(captured, seeded, len(reached), flat, [*map(names.index, reached)])
+        header = captured.header(request.device)
+        steps = Steps(captured.module, captured.inputs, header.formulas, request.device, request.others)
+        header.require_guards(captured.stand_ins.shape_env)
+        content = describe(steps, {})
+        steps.outputs = steps.outputs[: len(graph.outputs)]
+        signature = signature_of(header, steps, request.leaves.structure, groups, ())
+        # Computed again after a change, a shared output would take every argument, and draw anew.
+        saves = graph.choose_saves(shares_outputs and not graph.is_random and not graph.unread)
+        content = digest(content, repr(signature), repr(saves), function.fingerprint)
+        settings = replace(function.settings, specialize=())
+        return Halves(
+            signature,
+            tuple(reached),
+            saves,
+            tuple(position for position in range(len(graph.results)) if position not in seeded),
+            TracedFunction(graph.forward, PACKED, settings, content, graph.forward_from_source),
+            TracedFunction(graph.backward, PACKED, settings, content, graph.backward_from_source),
+        )
+
+    return capture(request, joint, read, {})
+
+
+def _pull_back(outputs: list[Any], sources: list[Any], seeds: list[Any]) -> Sequence[Any]:
+    if not outputs:
+        return [None] * len(sources)
+    return torch.autograd.grad(
+        outputs, sources, seeds, allow_unused=True, create_graph=torch.is_grad_enabled()
+    )
+
+
+class _Joint:
+    def __init__(
+        self, captured: Captured, seeded: list[int], count: int, source: Flat, differentiated: list[int]
+    ) -> None:
+        """`seeded` has the outputs that have a gradient, and `differentiated` the `count` leaves that get one."""
+        self._module, self._source = captured.module, source
+        self._seeded, self._differentiated = list(seeded), differentiated
+        self._leaves = captured.stand_ins.values
+        self._inputs = dict(
+            zip(captured.inputs, self._module.graph.find_nodes(op="placeholder"), strict=True)
+        )
+        returned: list[Node] = list(self._module.graph.output_node().args[0])  # type: ignore[arg-type]
+        first, last = len(returned) - count - len(seeded), len(returned) - count
+        self.outputs, self._seeds, self._grads = returned[:first], returned[first:last], returned[last:]
+        self._cut = cut.Cut(self._module.graph, self._seeds, self._grads)
+        self.is_random = any(map(cut.is_random, self._module.graph.nodes))
+        self.unread = tuple(name for name, node in self._inputs.items() if self._is_unread(node))
+        self.results = list(self.outputs)  # of the forward
+
+    def _is_unread(self, node: Node) -> bool:
+        """A 0-d tensor may be on the CPU, where the runtime would not make its blank."""
+        fake = node.meta["val"]
+        return isinstance(fake, torch.Tensor) and fake.dim() > 0 and node not in self._cut.needed
+
+    def choose_saves(self, shares_outputs: bool) -> Saves:
+        values = []
+        for node in self._cut.saved:
+            if not (shares_outputs and node in self.outputs):
+                self.results.append(node)
+            position = len(self.results) - 1 - self.results[::-1].index(node)
+            values.append(SavedValue(node.name, TensorType(name_of(node.meta["val"].dtype), ()), position))
+        return Saves(self.unread, tuple(values))
+
+    def _unpacked(
+        self, tensors: Sequence[Any], ints: Sequence[Any], floats: Sequence[Any]
+    ) -> tuple[dict[str, Any], list[Any]]:
+        """The leaves, and the tensors after them. A leaf that was pinned is known already."""
+        rest = {torch.Tensor: iter(tensors), int: iter(ints), float: iter(floats)}
+        leaves = {}
+        for name, old in self._leaves.items():
+            kind = (
+                torch.Tensor
+                if torch.is_tensor(old)
+                else float
+                if isinstance(old, float | torch.SymFloat)
+                else int
+            )
+            value = next(rest[kind])
+            leaves[name] = value if is_input(old) else old
+        return leaves, list(rest[torch.Tensor])
+
+    def _run(self, leaves: dict[str, Any], known: dict[Node, Any], results: Sequence[Node]) -> list[Any]:
+        known = {node: leaves[name] for name, node in self._inputs.items()} | known
+        return cut.evaluate(self._module, known, results)
+
+    def forward(self, *packed: Any) -> list[Any]:
+        return self._run(self._unpacked(*packed)[0], {}, self.results)
+
+    def backward(self, *packed: Any) -> list[Any]:
+        leaves, tensors = self._unpacked(*packed)
+        saved, grads = tensors[: len(self._cut.saved)], tensors[len(self._cut.saved) :]
+        seeds = [grads[position] for position in self._seeded]
+        known = dict(zip(self._cut.saved, saved, strict=True))
+        if any(seed is None for seed in seeds):
+            if not self.is_random:  # Zeros would turn an unused output's infinite slope into NaN.
+                return self.backward_from_source(*packed)
+            blanks = self._run(leaves, known, self._seeds)
+            seeds = [
+                torch.zeros_like(blank) if seed is None else seed
+                for seed, blank in zip(seeds, blanks, strict=True)
+            ]
+        return self._run(leaves, known | dict(zip(self._seeds, seeds, strict=True)), self._grads)
+
+    # The graph has lost the function's detaches and custom backwards, so a second derivative goes back to that.
+
+    def _refuse_if_random(self) -> None:
+        if self.is_random:
+            raise Refused(
+                "a second derivative would draw its random numbers again; pass them in as an argument"
+            )
+
+    def forward_from_source(self, *packed: Any) -> list[Any]:
+        self._refuse_if_random()
+        with torch.no_grad():
+            saved = [value.detach() for value in self.forward(*packed)[len(self.outputs) :]]
+        return [*self._source(list(self._unpacked(*packed)[0].values())), *saved]
+
+    def backward_from_source(self, *packed: Any) -> list[Any]:
+        self._refuse_if_random()
+        named, tensors = self._unpacked(*packed)
+        leaves = [x.contiguous() if name in self.unread else x for name, x in named.items()]
+        grads = tensors[len(self._cut.saved) :]
+        given = [position for position in self._seeded if grads[position] is not None]
+        with torch.enable_grad():
+            for place in self._differentiated:
+                leaf = leaves[place]  # As a node of its own, in case the same tensor is passed twice.
+                leaves[place] = leaf.view_as(leaf) if leaf.requires_grad else leaf.detach().requires_grad_()
+            outputs = self._source(leaves)
+        sources = [leaves[place] for place in self._differentiated]
+        found = _pull_back([outputs[p] for p in given], sources, [grads[p] for p in given])
+        return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(sources, found, strict=True)]

@@ -1,0 +1,125 @@
+"""Traces a function for one call, and builds the trace."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from torch_tvm_ops.builder.family import Member
+from torch_tvm_ops.builder.program import Program
+from torch_tvm_ops.builder.recipe import Recipe
+from torch_tvm_ops.spec.case import Case
+from torch_tvm_ops.spec.expr import Expr
+from torch_tvm_ops.spec.fingerprint import digest
+from torch_tvm_ops.spec.signature import Signature
+
+from . import decompositions
+from .capture import Captured, Request, capture
+from .function import Settings, TracedFunction, call, outputs_of
+from .header import Header, as_returned
+from .steps import Steps, describe
+
+PINS_BEFORE_WARNING = 4
+
+
+class TraceRecipe(Recipe):
+    def __init__(self, steps: Steps, assertions: Mapping[Expr, str], fast_math: bool) -> None:
+        self._steps, self._assertions, self._fast_math = steps, assertions, fast_math
+        self.fingerprint = digest(describe(steps, assertions), fast_math)
+
+    def generate(self, case: Case) -> Program:
+        from torch_tvm_ops.compiler.assemble import InPlaceHazard, assemble
+
+        from .lowering import Lowering
+
+        copied_back: set[str] = set()
+        while True:
+            graph = Lowering(self._steps, case, copied_back).graph
+            graph.conditions += self._assertions.items()
+            try:
+                program = assemble(graph, case, self._fast_math)
+            except InPlaceHazard as hazard:
+                if hazard.names <= copied_back:
+                    raise
+                copied_back |= hazard.names
+                continue
+            if copied_back:
+                names = ", ".join(sorted(copied_back))
+                program.notes.append(
+                    f"Read after they would be overwritten, and so copied into at the end: {names}"
+                )
+            return program
+
+    def independent_dimensions(self, case: Case) -> list[str]:
+        """Those along which the slices are computed apart, and alike."""
+        from torch_tvm_ops.compiler.passes.independence import is_independent
+
+        from .lowering import Lowering
+
+        graph = Lowering(self._steps, case).graph
+        return [dim for dim in case.signature.dimensions if is_independent(graph, dim)]
+
+
+def trace(function: TracedFunction, request: Request) -> Member:
+    rebuild, groups = request.leaves.rebuilder(), tuple[int, ...]()
+
+    def flat(leaves: Sequence[Any]) -> list[torch.Tensor]:
+        nonlocal groups
+        outputs, groups = outputs_of(
+            function.signature, call(function.function, function.signature, rebuild(leaves))
+        )
+        return outputs
+
+    def read(captured: Captured) -> tuple[Member, dict[str, Any]]:
+        header, shape_env = captured.header(request.device), captured.stand_ins.shape_env
+        steps = Steps(captured.module, captured.inputs, header.formulas, request.device, request.others)
+        header.require_guards(shape_env)
+        signature = signature_of(header, steps, request.leaves.structure, groups, request.mutable)
+        return member_of(signature, steps, header.assertions(shape_env), function.settings), _pins(captured)
+
+    member, pins = capture(request, flat, read, decompositions.table())
+    _warn_of_pins(function, request.name, pins)
+    return member
+
+
+def signature_of(
+    header: Header, steps: Steps, structure: tuple[int, ...], groups: tuple[int, ...], mutable: Any
+) -> Signature:
+    outputs = [as_returned(value, steps.inputs.values()) for value in steps.outputs]
+    return header.signature(outputs, [name for name in steps.inputs if name in mutable], structure, groups)
+
+
+def member_of(
+    signature: Signature, steps: Steps, assertions: Mapping[Expr, str], settings: Settings
+) -> Member:
+    return Member(signature, settings.finish(TraceRecipe(steps, assertions, settings.fast_math)))
+
+
+def _pins(captured: Captured) -> dict[str, Any]:
+    """For each line that needed a size or a scalar to have one value, which values those were."""
+    pins: dict[str, Any] = defaultdict(tuple)
+    for guard, line in captured.stand_ins.guards.lines.items():
+        if getattr(guard, "rel_op", "") == "==" and any(side.is_number for side in guard.args) and line:
+            pins[line] += (str(guard),)
+    if captured.pinned_by:
+        pins[captured.pinned_by] = repr(captured.stand_ins.values)
+    return pins
+
+
+_pinned: "WeakKeyDictionary[TracedFunction, dict[str, set[Any]]]" = WeakKeyDictionary()
+
+
+def _warn_of_pins(function: TracedFunction, name: str, pins: dict[str, Any]) -> None:
+    seen = _pinned.setdefault(function, defaultdict(set))
+    for line, values in pins.items():
+        if values not in seen[line] and len(seen[line]) == PINS_BEFORE_WARNING - 1:
+            warnings.warn(
+                f"{name} has been built {PINS_BEFORE_WARNING} times, as this needs the value of a size or a scalar, "
+                f"and each new value takes another build:\n  {line}\n"
+                "Use torch's operators on it, or name its parameter in `specialize` if that is as meant.",
+                stacklevel=2,
+            )
+        seen[line].add(values)

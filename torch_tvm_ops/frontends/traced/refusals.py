@@ -1,0 +1,165 @@
+"""What a traced function may not do. Each error has the user's line, and what to do instead."""
+
+import functools
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_tvm_ops.errors import CallError, CompileError
+
+aten = torch.ops.aten
+_PACKAGES = tuple(f"{folder}/" for folder in (*torch.__path__, *sympy.__path__, Path(__file__).parents[2]))
+
+_BRANCH = (
+    "it decides something from a tensor's data, which a trace cannot do; compute both sides and choose with "
+    "torch.where, or decide outside the op. For a size, state what is known of it with torch._check"
+)
+CAPTURED = (
+    "it uses a tensor from outside the function, which would be frozen into the op; pass it as an argument"
+)
+_NO_SHAPES = "torch cannot tell the shapes of {}'s results without running it; give it a register_fake, or call it outside the op"  # fmt: skip
+_MEMORY = (
+    "it reads a tensor's memory from Python, and a traced tensor has none; use torch's operators, or an Op"
+)
+_OFFSET = "it depends on where an argument lies in its storage; take a slice of the argument instead"
+
+
+class Refused(CompileError):
+    """No other way of tracing would do better."""
+
+
+class Raised(CompileError, CallError):
+    """The function raised. Either the call is wrong, or torch cannot trace it: the two look alike."""
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    is_standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in file
+    return not is_standard and not file.startswith((*_PACKAGES, "<frozen", "<eval_with_key"))
+
+
+def _line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first that is the user's."""
+    for frame, number in frames:
+        if is_users(file := frame.f_code.co_filename):
+            return f'File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'.rstrip()
+    return ""
+
+
+def users_line() -> str:
+    return _line(traceback.walk_stack(sys._getframe()))
+
+
+def line_of(error: BaseException) -> str:
+    return _line(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def explained(name: str, error: Exception) -> CompileError:
+    kind: type[CompileError] = Refused
+    if isinstance(error, GuardOnDataDependentSymNode | fake_tensor.DataDependentOutputException):
+        why = _BRANCH
+    elif isinstance(
+        error, fake_tensor.UnsupportedOperatorException | fake_tensor.DynamicOutputShapeException
+    ):
+        why = _NO_SHAPES.format(error.func)
+    elif isinstance(error, Refused):
+        why = str(error)
+    else:
+        kind, why = Raised, f"{type(error).__name__}: {error}"
+    return kind(f"cannot trace {name}: {why}\n  {line_of(error)}".rstrip())
+
+
+class Watch(TorchDispatchMode):
+    """Sees each operator before functionalization does."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, arguments: Mapping[str, FunctionalTensor], mutable: Iterable[str]) -> None:
+        """`arguments` are by the name to report them under."""
+        super().__init__()
+        self._constant = {_storage(x): name for name, x in arguments.items() if name not in mutable}
+        self._arguments = arguments
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, torch._ops.OpOverload):
+            raise Refused(
+                f"it uses {func}, which holds a graph of its own; use torch.where, or call it outside the op"
+            )
+        kwargs = kwargs or {}
+        if func not in (aten.lift_fresh.default, aten.lift_fresh_copy.default):  # as in torch.tensor([1, 2])
+            for value in pytree.arg_tree_leaves(*args, **kwargs):
+                if isinstance(value, torch.Tensor) and not is_traced(value):
+                    raise Refused(CAPTURED)
+                if isinstance(value, torch.Generator):
+                    raise Refused("it uses a generator of its own; leave that out, and seed torch's")
+        if func._schema.is_mutable:
+            self._check_writes(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _check_writes(self, func: Any, args: Any, kwargs: Any) -> None:
+        given = dict(zip((p.name for p in func._schema.arguments), args, strict=False)) | kwargs
+        written = [given.get(p.name) for p in func._schema.arguments if p.is_write]
+        for tensor in filter(torch.is_tensor, pytree.tree_leaves(written)):
+            if torch.Tag.inplace_view in func.tags:
+                if name := next((name for name, x in self._arguments.items() if x is tensor), None):
+                    raise Refused(f"it changes the shape or strides of {name!r}; make a view of that instead")
+            elif name := self._constant.get(_storage(tensor)):
+                raise Refused(undeclared(name))
+
+
+def undeclared(name: str) -> str:
+    return f"it writes to {name!r}; name that parameter in mutates_args, or write to a clone"
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FunctionalTensor | fake_tensor.FakeTensor) or tensor._is_zerotensor()
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+class WatchMethods(TorchFunctionMode):
+    """Sees what no operator does. Only the user's own offsets count: torch's formulas use ones that they traced."""
+
+    def __init__(self, arguments: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._storages = {_storage(x) for x in arguments if isinstance(x, FunctionalTensor)}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
+        if name in ("data_ptr", "numpy", "__array__", "__dlpack__"):
+            raise Refused(_MEMORY)
+        if name == "storage_offset" or (name.startswith("as_strided") and _has_offset(name, args, kwargs)):
+            if (
+                isinstance(args[0], FunctionalTensor)
+                and _storage(args[0]) in self._storages
+                and not _is_replayed(func)
+            ):
+                raise Refused(_OFFSET)
+        return func(*args, **kwargs)
+
+
+def _is_replayed(func: Any) -> bool:
+    return isinstance(func, torch._ops.OpOverload)
+
+
+def _has_offset(name: str, args: Any, kwargs: Any) -> bool:
+    offsets = [*args[3 + ("scatter" in name) :], kwargs.get("storage_offset")]
+    return any(offset is not None for offset in offsets)

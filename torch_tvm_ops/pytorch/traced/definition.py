@@ -1,0 +1,156 @@
+"""The Python kernels of a traced op. Each finds the trace that a call fits, and makes one if there is none."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_tvm_ops.builder import locate, locks
+from torch_tvm_ops.builder.family import Member, Traces
+from torch_tvm_ops.frontends.traced.function import PACKED, TracedFunction
+from torch_tvm_ops.frontends.traced.others import Callee
+from torch_tvm_ops.pytorch import internals, registration, schema
+from torch_tvm_ops.pytorch.declaration import Declaration
+from torch_tvm_ops.pytorch.definition import Definition
+from torch_tvm_ops.pytorch.deriver import Define
+from torch_tvm_ops.spec.arrangement import group
+from torch_tvm_ops.spec.binding import Binding
+from torch_tvm_ops.spec.case import Case
+from torch_tvm_ops.spec.dtypes import DTYPES
+from torch_tvm_ops.spec.fingerprint import digest, following_imports
+from torch_tvm_ops.spec.schema import Schema
+from torch_tvm_ops.spec.target import CPU, Target
+
+from . import batching, sharding
+from .calls import Call, without_symbols
+from .gradient import TracedGradient
+
+
+class TracedDefinition(Definition):
+    recipe: Traces
+
+    def __init__(self, name: str, schema: Schema, recipe: Traces, owner: str, define: Define) -> None:
+        super().__init__(name, schema, recipe, owner, None, define)
+        self.gradient: Any = TracedGradient(self)
+        self._compiled: set[str] = set()  # the traces that torch.compile has seen
+
+    def call(self, args: Sequence[Any], device_type: str | None = None) -> Call:
+        return Call(self.voice.name, self.schema, args, device_type)
+
+    def find(self, call: Call) -> tuple[Member, Binding]:
+        for member in self.recipe.members:
+            if binding := call.match(member.signature):
+                return member, binding
+        if not isinstance(self.recipe, TracedFunction):
+            raise call.error(call.missing(member.signature for member in self.recipe.members))
+        from torch_tvm_ops.frontends.traced.recipe import trace
+
+        member = self.recipe.add(
+            trace(self.recipe, call.request(self.recipe.settings.specialize, self.others))
+        )
+        return member, call.match_own(member.signature)
+
+    @property
+    def others(self) -> "_Others":
+        return _Others(self)
+
+    def derive(self, role: str, function: TracedFunction) -> Declaration:
+        derived = self._define(
+            self.name, f"{role}{self.edition or ''}", function.signature, function
+        )._definition
+        derived.derived_from, derived.is_backward = self.derived_from or self.name, role == "backward"
+        return derived
+
+    def member(self, args: Sequence[Any]) -> Member:
+        return self.find(self.call(args))[0]
+
+    def bind(self, args: Sequence[Any], any_device: bool = False) -> Binding:
+        return self.find(self.call(args))[1]
+
+    def bind_for(self, args: Sequence[Any], target: Target) -> Binding:
+        return self.find(self.call(args, "cuda" if target.is_cuda else "cpu"))[1]
+
+    def case_of(self, binding: Binding, target: Target) -> tuple[Case, bool]:
+        """A trace has its arguments' strides among its guards, so none is copied."""
+        return Case(binding, target, can_run=self.can_run(binding, target)), False
+
+    def register_gradient(
+        self, backward: Callable[..., Any], setup_context: Callable[..., Any] | None
+    ) -> None:
+        self.gradient = TracedGradient(self, backward, setup_context)
+        self.restart()
+
+    def retrace(self) -> None:
+        """For when an op that it has opened is defined again."""
+        self.recipe.forget()
+        self.gradient = TracedGradient(self, *self.gradient.rules)
+        self._compiled.clear()
+        self.restart()
+        self.forget_traces()
+
+    def call_with_gradient(self, *args: Any) -> Any:
+        sharding.register(self)
+        return self.gradient.dispatch(args)
+
+    def fake(self, *args: Any) -> Any:
+        member, _ = self.find(call := self.call(args))
+        self._was_traced = True
+        if self.schema != PACKED:  # The ops that serve a gradient have their content in their names.
+            with internals.outside_tracing(), following_imports():
+                rules = digest(
+                    self.gradient.rules, self.vmap_rule, self.autocast_dtypes, locate.tool_versions()
+                )
+            self._compiled.add(digest(member.recipe.fingerprint, self.edition, rules))
+            self._compiled.update(split.backward for split in self.recipe.splits)
+            internals.mark_for_compile_caches(self.name, digest(sorted(self._compiled)))
+        sharding.register(self)
+        binding = call.symbolic_binding(member.signature)
+        arrangement = member.signature.arrangement
+        assert arrangement
+        outputs = []
+        for declared, layout in zip(member.signature.returns, arrangement.layouts, strict=True):
+            sizes = [
+                torch.library.get_ctx().new_dynamic_size() if n is None else n
+                for n in binding.shape(declared)
+            ]
+            options: dict[str, Any] = {
+                "dtype": DTYPES[declared.dtype].torch,
+                "device": layout.device or call.device,
+            }
+            buffer = torch.empty(sizes, **options)
+            shape, strides = ([binding.evaluate(n) for n in part] for part in (layout.shape, layout.strides))
+            shape += [buffer.size(axis) for axis in layout.axes]
+            strides += [buffer.stride(axis) for axis in layout.axes]
+            outputs.append(torch.empty_strided(shape, strides, **options) if shape else buffer)
+        return schema.pack(group(outputs, arrangement.groups))
+
+    def default_vmap(self, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> Any:
+        return batching.vmap(self, info, in_dims, args)
+
+
+class _Others:
+    """Whatever a trace looks into, it must be made again if that is defined again."""
+
+    def __init__(self, tracing: TracedDefinition) -> None:
+        self._tracing = tracing
+
+    def function(self, handle: Any) -> Callable[..., Any] | None:
+        op = registration.current(internals.name_of(handle))
+        if op is None or not isinstance(op.recipe, TracedFunction) or op.derived_from:
+            return None
+        op.dependents.add(self._tracing)
+        return None if op.gradient.rules[0] or op.vmap_rule or op.autocast_dtypes else op.recipe.function
+
+    def callee(self, name: str, arguments: Sequence[Any]) -> Callee | None:
+        if (op := registration.current(name)) is None:
+            return None
+        op.dependents.add(self._tracing)
+        with internals.outside_tracing():
+            plain = torch.utils._pytree.tree_map(without_symbols, arguments)
+            if op.schema.is_traced:
+                member, binding = op.member(arguments), op.bind(arguments)
+                return Callee(None, Case(binding, CPU), digest(name, member.recipe.fingerprint))
+            case, recipe = Case(op.bind(plain), CPU, general=True), op.member(plain).recipe
+            with locks.compiler, following_imports():
+                content = digest(name, repr(case.signature), recipe.content(case), op.fuse)
+        return Callee(recipe.untuned() if op.fuse else None, case, content)

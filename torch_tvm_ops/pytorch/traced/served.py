@@ -1,0 +1,35 @@
+"""What the rules for gradients, vmap and DTensor need of a traced op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch_tvm_ops.builder.family import Member, Traces
+from torch_tvm_ops.builder.runtime import NativeOp, Voice
+from torch_tvm_ops.frontends.traced.function import TracedFunction
+from torch_tvm_ops.frontends.traced.others import Others
+from torch_tvm_ops.pytorch.declaration import Declaration
+from torch_tvm_ops.spec.binding import Binding
+from torch_tvm_ops.spec.schema import Schema
+
+from .calls import Call
+
+
+class Served(Protocol):
+    name: str
+    schema: Schema
+    recipe: Traces
+    with_native: Callable[[Callable[[NativeOp], None]], None]
+
+    @property
+    def overload(self) -> Any: ...
+    @property
+    def voice(self) -> Voice: ...
+    @property
+    def others(self) -> Others: ...
+
+    def call(self, args: Sequence[Any], device_type: str | None = None) -> Call: ...
+
+    def find(self, call: Call) -> tuple[Member, Binding]: ...
+
+    def derive(self, role: str, function: TracedFunction) -> Declaration:
+        """Defines another op, which serves this one."""
