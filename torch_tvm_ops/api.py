@@ -70,7 +70,9 @@ def torch_op(
         settings = Settings(
             strings(specialize, "specialize"), bool(fast_math), tuned if tune else Settings.finish
         )
-        return schema, TracedFunction(source, schema, settings, digest(getattr(source, "__code__", None), bool(tune)))
+        return schema, TracedFunction(
+            source, schema, settings, digest(getattr(source, "__code__", None), bool(tune))
+        )
 
     return _define(name, source, None, frontend)
 

@@ -58,7 +58,8 @@ class DerivedBackward final : public torch::autograd::Node {
       slot.version = tensor.unsafeGetTensorImpl()->version_counter();
       slot.saved_version = slot.version.current_version();
     }
-    for (size_t i = 0; gradient.fills_zeros && i < results.size(); ++i) node->save_shape(results[i].toTensor());
+    for (size_t i = 0; gradient.fills_zeros && i < results.size(); ++i)
+      node->save_shape(results[i].toTensor());
   }
 
   std::string name() const override { return gradient_.name; }
@@ -195,7 +196,8 @@ class DerivedBackward final : public torch::autograd::Node {
     for (size_t i = first_grad; i < stack.size(); ++i) {
       at::Tensor& grad = grads[i - first_grad];
       if (grad.defined()) stack[i] = grad.layout() == c10::kStrided ? std::move(grad) : grad.to_dense();
-      else if (gradient.fills_zeros) stack[i] = at::zeros_symint(stack[i].toSymIntVector(), options(i));
+      else if (!gradient.fills_zeros || gradient.constant[i - first_grad].value) stack[i] = c10::IValue();
+      else stack[i] = at::zeros_symint(stack[i].toSymIntVector(), options(i));
     }
     call(gradient, gradient.backward, stack);
     for (size_t i = 0; i < results.size(); ++i)

@@ -7,6 +7,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from torch_tvm_ops.builder import locate, runtime
@@ -14,12 +15,13 @@ from torch_tvm_ops.errors import BundleError, DefinitionError
 from torch_tvm_ops.pytorch import registration
 from torch_tvm_ops.pytorch.op import Build, Op
 from torch_tvm_ops.pytorch.registration import BUILT_IN, check_available
+from torch_tvm_ops.spec.fingerprint import digest
 
 from . import manifest
 from .contents import Contents
 from .manifest import Manifest
-from .prebuilt import Files, Prebuilt, PrebuiltFamily
-from .stored import StoredOp, StoredRuntime
+from .prebuilt import Files, Prebuilt, PrebuiltFamily, PrebuiltTraces
+from .stored import StoredOp, StoredRuntime, StoredTracedOp
 
 MANIFEST = "manifest.json"
 MAX_BYTES = 8 << 30  # unpacked
@@ -36,7 +38,7 @@ def save(path: str | os.PathLike[str], builds: Iterable[Build]) -> None:
     for build in builds:
         contents.add(build)
     stored_runtime = StoredRuntime(runtime.key(), locate.torch_build(), contents.file(runtime.path()))
-    index = Manifest(stored_runtime, list(contents.ops.values()))
+    index = Manifest(stored_runtime, list(contents.ops.values()), list(contents.traced_ops.values()))
     try:
         with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent, prefix=".tto-") as folder:
             with zipfile.ZipFile(partial := Path(folder, "bundle"), "w", zipfile.ZIP_DEFLATED) as archive:
@@ -65,8 +67,14 @@ def load(path: str | os.PathLike[str]) -> "Loaded":
     runtime.load()  # Under another torch build, this builds one or says how to get one.
     caller = str(sys._getframe(1).f_globals.get("__name__"))
     owners = {stored.name: _owner(stored, caller) for stored in index.ops}
+    halves = {
+        name for op in index.traced_ops for split in op.splits for name in (split.forward, split.backward)
+    }
+    owners |= {op.name: _owner(op, caller) for op in index.traced_ops if op.name not in halves}
+    ops = {name: _register(entries, files, owners[name]) for name, entries in index.by_name().items()}
+    by_name = {op.name: op for op in index.traced_ops}
     return Loaded(
-        {name: _register(entries, files, owners[name]) for name, entries in index.by_name().items()}
+        ops | {n: _register_traced(by_name, n, files, owners[n]) for n in by_name if n not in halves}
     )
 
 
@@ -103,7 +111,7 @@ def _checked(archive: zipfile.ZipFile, names: Iterable[str]) -> Iterator[tuple[s
         yield name, data
 
 
-def _owner(stored: StoredOp, caller: str) -> str:
+def _owner(stored: StoredOp | StoredTracedOp, caller: str) -> str:
     """The very op that was saved may be replaced, whoever defined it."""
     earlier = registration.current(stored.name)
     if earlier is not None and stored.fingerprint in (earlier.fingerprint, earlier.recipe.fingerprint):
@@ -113,6 +121,23 @@ def _owner(stored: StoredOp, caller: str) -> str:
     except DefinitionError as error:
         raise DefinitionError(f"nothing was loaded: {error}") from None
     return caller
+
+
+def _register_traced(ops: dict[str, StoredTracedOp], name: str, files: Files, owner: str) -> Op:
+    """The halves of its gradients are named for their code, and so stay apart from those of any other bundle or
+    function, whose backward may be yet to run."""
+
+    def half(stored_name: str) -> str:
+        stored = ops[stored_name]
+        own = (
+            f"{stored_name[:100]}_{digest([v.library for each in stored.traces.values() for v in each])[:12]}"
+        )
+        if registration.current(own) is None:
+            Op(own, stored.schema, PrebuiltTraces(stored, files), owner=own)._definition.derived_from = name
+        return own
+
+    splits = [replace(s, forward=half(s.forward), backward=half(s.backward)) for s in ops[name].splits]
+    return Op(name, ops[name].schema, PrebuiltTraces(replace(ops[name], splits=splits), files), owner)
 
 
 def _register(entries: list[StoredOp], files: Files, owner: str) -> Op:

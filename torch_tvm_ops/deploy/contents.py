@@ -12,6 +12,7 @@ from torch_tvm_ops.errors import BundleError, CallError, CompileError
 from torch_tvm_ops.pytorch import registration
 from torch_tvm_ops.pytorch.build import Compiled
 from torch_tvm_ops.pytorch.definition import Definition
+from torch_tvm_ops.pytorch.traced.definition import TracedDefinition
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES, is_float
 from torch_tvm_ops.spec.form import Form
@@ -19,7 +20,7 @@ from torch_tvm_ops.spec.signature import Signature
 from torch_tvm_ops.spec.target import Target
 
 from .prebuilt import Held, Prebuilt, PrebuiltFamily, contradict
-from .stored import StoredOp, StoredVariant
+from .stored import StoredOp, StoredTracedOp, StoredVariant
 
 
 def _saved_fingerprint(definition: Definition) -> str:
@@ -31,8 +32,10 @@ def _saved_fingerprint(definition: Definition) -> str:
 class Contents:
     def __init__(self) -> None:
         self.ops: dict[tuple[str, Form], StoredOp] = {}
+        self.traced_ops: dict[str, StoredTracedOp] = {}
         self.files: dict[str, bytes] = {}
         self._copied: set[Definition] = set()
+        self._traced: dict[str, Definition] = {}
 
     def file(self, path: Path) -> str:
         data = path.read_bytes()
@@ -41,6 +44,9 @@ class Contents:
 
     def add(self, build: Compiled) -> None:
         definition, example = build.definition, build.example
+        if isinstance(definition, TracedDefinition):
+            self._add_traced(definition, build)
+            return
         if definition.recipe.is_prebuilt:
             self._copy(definition, build.callees)
             return
@@ -71,6 +77,60 @@ class Contents:
                 self._store(Compiled.of(derived, Case(binding, Target(build.arch))), stored.backward)
             except NoGradient:
                 pass
+
+    def _add_traced(self, definition: TracedDefinition, build: Compiled) -> None:
+        if definition.recipe.is_prebuilt:
+            for callee in build.callees:
+                self.add(callee)
+            self._copy_traced(definition)
+            return
+        stored, example = self._traced_entry(definition), build.example
+        self._store(build, stored.traces.setdefault(example.signature, []))
+        signature, target = example.signature, Target(build.arch)
+        floats = [name for name, t in signature.inputs.items() if is_float(t.dtype) or "complex" in t.dtype]
+        if (
+            definition.derived_from
+            or definition.schema.mutates
+            or _has_own_backward(definition)
+            or not floats
+        ):
+            return
+        try:
+            split, halves = definition.training_cases(example.whole, target, floats)
+        except CompileError as error:
+            warnings.warn(f"{definition.name} is saved with no gradient: {error}", stacklevel=2)
+            return
+        for half, case in halves:
+            self.add(Compiled.of(half, case))
+        if split not in stored.splits:
+            stored.splits.append(split)
+
+    def _traced_entry(self, definition: TracedDefinition) -> StoredTracedOp:
+        if self._traced.setdefault(definition.name, definition) is not definition:
+            raise _mixed(definition)
+        new = StoredTracedOp(definition.name, definition.schema, _saved_fingerprint(definition), {}, [])
+        return self.traced_ops.setdefault(definition.name, new)
+
+    def _copy_traced(self, definition: Definition) -> None:
+        assert isinstance(definition, TracedDefinition)
+        if definition in self._copied:
+            return
+        self._copied.add(definition)
+        stored = self._traced_entry(definition)
+        for signature, recipe in definition.recipe.members:
+            assert isinstance(recipe, Prebuilt)
+            stored.traces[signature] = [*map(self._copy_files, recipe.variants)]
+            self._copy_callees(recipe)
+        stored.splits.extend(definition.recipe.splits)
+        for split in stored.splits:
+            for name in (split.forward, split.backward):
+                self._copy_traced(registration.of(name).current)
+
+    def _copy_callees(self, recipe: Prebuilt) -> None:
+        for name in [call["name"] for variant, _ in recipe.variants for call in variant.facts.callees]:
+            other = registration.of(name).current
+            if other.recipe.is_prebuilt and all(op.name != name for op in self.ops.values()):
+                (self._copy_traced if other.schema.is_traced else self._copy)(other)
 
     def _entry(
         self, definition: Definition, signature: Signature, batch_dim: str | None, gradients: tuple[str, ...]
@@ -120,10 +180,7 @@ class Contents:
             backward = [] if _has_own_backward(definition) else recipe.backward_for(tuple(stored.gradients))
             _extend(stored.variants, [*map(self._copy_files, recipe.variants)])
             _extend(stored.backward, [*map(self._copy_files, backward)])
-            for name in [call["name"] for variant, _ in recipe.variants for call in variant.facts.callees]:
-                other = registration.of(name).current
-                if other.recipe.is_prebuilt and all(op.name != name for op in self.ops.values()):
-                    self._copy(other)
+            self._copy_callees(recipe)
 
     def _copy_files(self, held: Held) -> StoredVariant:
         variant, files = held

@@ -6,28 +6,26 @@ is then told.
 """
 
 import json
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch_tvm_ops.builder.runtime import PRELOADS
-from torch_tvm_ops.builder.variant import Facts
 from torch_tvm_ops.errors import BundleError, CompileError, DefinitionError
 from torch_tvm_ops.pytorch.declaration import check_batch_dim
 from torch_tvm_ops.pytorch.op import qualified
 from torch_tvm_ops.spec import expr
-from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.form import Form
 from torch_tvm_ops.spec.gradient import backward_signature
-from torch_tvm_ops.spec.reader import Options, read_expr, read_signature
-from torch_tvm_ops.spec.signature import Signature
-from torch_tvm_ops.spec.target import Target
+from torch_tvm_ops.spec.reader import Options, read_signature
 
 from .record import Record
-from .stored import StoredOp, StoredRuntime, StoredVariant
+from .stored import StoredOp, StoredRuntime, StoredTracedOp
+from .traces import check_splits, read_traced_op, write_traced_op
+from .variants import read_file, read_variant, write_variant
 
 FORMAT = "torch-tvm-ops bundle"
 VERSION = 1
-VERSION_WITH_OPEN_OPS = 1.1  # Only a bundle that has one says so, as earlier releases then refuse it.
+# Only a bundle that has such an op says so, as earlier releases then refuse it.
+VERSION_WITH_OPEN_OPS = 1.1
+VERSION_WITH_TRACED_OPS = 1.2
 MAX_BYTES = 64 << 20
 
 
@@ -35,13 +33,17 @@ MAX_BYTES = 64 << 20
 class Manifest:
     runtime: StoredRuntime
     ops: list[StoredOp]
+    traced_ops: list[StoredTracedOp] = field(default_factory=list)
 
     @property
     def version(self) -> float:
+        if self.traced_ops:
+            return VERSION_WITH_TRACED_OPS
         return VERSION_WITH_OPEN_OPS if any(op.is_open for op in self.ops) else VERSION
 
     def files(self) -> set[str]:
-        variants = (variant for op in self.ops for variant in (*op.variants, *op.backward))
+        variants = [variant for op in self.ops for variant in (*op.variants, *op.backward)]
+        variants += [variant for op in self.traced_ops for each in op.traces.values() for variant in each]
         return {self.runtime.library, *(name for v in variants for name in (v.library, v.source))}
 
     def by_name(self) -> dict[str, list[StoredOp]]:
@@ -57,6 +59,7 @@ class Manifest:
             "version": self.version,
             "runtime": {"key": runtime.key, "torch": runtime.torch, "library": runtime.library},
             "ops": [_write_op(op) for op in self.ops],
+            **({"traced_ops": [*map(write_traced_op, self.traced_ops)]} if self.traced_ops else {}),
         }
         return json.dumps(document, indent=1).encode()
 
@@ -68,19 +71,23 @@ def read(data: bytes) -> Manifest:
         raise BundleError(f"its manifest is not JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BundleError("its manifest is not that of a torch-tvm-ops bundle")
-    if document.get("version") not in (VERSION, VERSION_WITH_OPEN_OPS):
+    if document.get("version") not in (VERSION, VERSION_WITH_OPEN_OPS, VERSION_WITH_TRACED_OPS):
         raise BundleError(
             f"it has format version {document.get('version')!r:.20}, and this release reads "
-            f"versions {VERSION} and {VERSION_WITH_OPEN_OPS}; upgrade torch-tvm-ops"
+            f"versions {VERSION} to {VERSION_WITH_TRACED_OPS}; upgrade torch-tvm-ops"
         )
     with Record(document, "the manifest") as top:
         top.get("format", str)
         with top.record("runtime") as part:
-            runtime = StoredRuntime(part.get("key", str), part.get("torch", str), _file(part, "library"))
-        manifest = Manifest(runtime, [_read_op(entry) for entry in top.records("ops")])
+            runtime = StoredRuntime(part.get("key", str), part.get("torch", str), read_file(part, "library"))
+        traced = [*map(read_traced_op, top.records("traced_ops"))] if top.has("traced_ops") else []
+        manifest = Manifest(runtime, [_read_op(entry) for entry in top.records("ops")], traced)
         top.require(top.get("version", type(manifest.version)) == manifest.version, "version")
     for entries in manifest.by_name().values():
         _check_one_op(entries)
+    if len({*manifest.by_name(), *(op.name for op in traced)}) != len(manifest.by_name()) + len(traced):
+        raise BundleError("its manifest lists an op twice")
+    check_splits(traced)
     return manifest
 
 
@@ -96,9 +103,9 @@ def _write_op(op: StoredOp) -> dict[str, object]:
         "scratch": {name: str(tensor) for name, tensor in signature.scratch},
         "batch_dim": op.batch_dim,
         "fingerprint": op.fingerprint,
-        "variants": [_write_variant(variant) for variant in op.variants],
+        "variants": [write_variant(variant) for variant in op.variants],
         "gradients": op.gradients,
-        "backward": [_write_variant(variant) for variant in op.backward],
+        "backward": [write_variant(variant) for variant in op.backward],
     }
 
 
@@ -123,61 +130,12 @@ def _read_op(entry: Record) -> StoredOp:
                 signature=signature,
                 batch_dim=check_batch_dim(signature, entry.nullable("batch_dim", str)),
                 fingerprint=entry.get("fingerprint", str),
-                variants=[_read_variant(variant, signature) for variant in entry.records("variants")],
+                variants=[read_variant(variant, signature) for variant in entry.records("variants")],
                 gradients=gradients,
-                backward=[_read_variant(variant, backward) for variant in entry.records("backward")],
+                backward=[read_variant(variant, backward) for variant in entry.records("backward")],
             )
     except (DefinitionError, CompileError) as error:
         raise BundleError(f"its op {name!r:.80} is invalid: {error}") from None
-
-
-def _write_variant(variant: StoredVariant) -> dict[str, object]:
-    facts = variant.facts
-    return {
-        "facts": {
-            "arch": facts.arch,
-            "dtypes": facts.dtypes,
-            "absent": facts.absent,
-            "specialized": facts.specialized,
-            "guards": facts.guards,
-            "general": facts.general,
-            "supplies": facts.supplies,
-            "preloads": facts.preloads,
-            "callees": [{"name": call["name"], "arguments": call["arguments"]} for call in facts.callees],
-            "provisional": facts.provisional,
-        },
-        "library": variant.library,
-        "source": variant.source,
-    }
-
-
-def _read_variant(entry: Record, signature: Signature) -> StoredVariant:
-    with entry, entry.record("facts") as part:
-        facts = Facts(
-            arch=part.get("arch", str),
-            dtypes=part.table("dtypes", str),
-            absent=part.items("absent", str),
-            specialized=part.table("specialized", int),
-            guards=part.items("guards", str),
-            general=part.get("general", bool),
-            supplies=part.items("supplies", str),
-            preloads=part.items("preloads", str),
-            callees=[_read_callee(call) for call in part.records("callees")],
-            provisional=part.get("provisional", bool),
-        )
-        _check_facts(facts, signature)
-        return StoredVariant(facts, _file(entry, "library"), _file(entry, "source"))
-
-
-def _read_callee(entry: Record) -> dict[str, object]:
-    with entry:
-        return {"name": entry.get("name", str), "arguments": entry.get("arguments", list)}
-
-
-def _file(entry: Record, field: str) -> str:
-    if not re.fullmatch("[0-9a-f]{64}", name := entry.get(field, str)):
-        raise BundleError(f"its manifest names the file {name!r:.80}, which is not inside the bundle")
-    return name
 
 
 def _check_one_op(entries: list[StoredOp]) -> None:
@@ -190,22 +148,3 @@ def _check_one_op(entries: list[StoredOp]) -> None:
         > 1
     ):
         raise BundleError(f"its entries for {entries[0].name} are not of one op")
-
-
-def _check_facts(facts: Facts, signature: Signature) -> None:
-    Target.named(facts.arch)
-    floats = [name for name, kind in signature.scalars.items() if kind == "float"]
-    for guard in facts.guards:
-        read_expr(guard, signature, "a guard", floats)
-    is_consistent = (
-        facts.dtypes.keys() == set(signature.dtype_variables)
-        and set(facts.dtypes.values()) <= DTYPES.keys()
-        and facts.specialized.keys() == set(signature.specialize)
-        and all(abs(value) <= expr.INT64_MAX + (value < 0) for value in facts.specialized.values())
-        and all(name in signature.inputs and signature.inputs[name].optional for name in facts.absent)
-        and all(output in facts.supplies for output, t in signature.outputs.items() if t.is_dynamic)
-        and set(facts.supplies) <= signature.outputs.keys()
-        and set(facts.preloads) <= set(PRELOADS)
-    )
-    if not is_consistent:
-        raise DefinitionError("a variant does not fit its signature")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_tvm_ops.builder import cache
-from torch_tvm_ops.builder.family import Family, Member, Misfit
+from torch_tvm_ops.builder.family import Family, Member, Misfit, Traces
 from torch_tvm_ops.builder.recipe import Recipe
 from torch_tvm_ops.builder.variant import Variant, identity
 from torch_tvm_ops.spec.case import Case
@@ -17,7 +17,7 @@ from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.signature import Signature
 from torch_tvm_ops.spec.target import Target
 
-from .stored import StoredOp, StoredVariant
+from .stored import StoredOp, StoredTracedOp, StoredVariant
 
 
 class Files:
@@ -162,6 +162,22 @@ class PrebuiltFamily(Family):
                 "Save it again with a build for a call like this one"
             )
         return Member(forms[form], self.recipes[forms[form]])
+
+
+class PrebuiltTraces(Traces):
+    """A traced op from a bundle. It has the traces that were saved, and no function to make others from."""
+
+    is_prebuilt = True
+
+    def __init__(self, stored: StoredTracedOp, files: Files) -> None:
+        super().__init__()
+        self.fingerprint, self.signature, self.splits = stored.fingerprint, stored.schema, stored.splits
+        for signature, variants in stored.traces.items():
+            content = digest([variant.library for variant in variants])
+            self.add(Member(signature, Prebuilt(content, [(variant, files) for variant in variants])))
+
+    def forget(self) -> None:
+        """What it opened is part of its code."""
 
 
 def _runs_on(built: Target, actual: Target) -> bool:

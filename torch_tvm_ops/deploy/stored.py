@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from torch_tvm_ops.builder.family import Split
 from torch_tvm_ops.builder.variant import Facts
+from torch_tvm_ops.spec.schema import Schema
 from torch_tvm_ops.spec.signature import Signature
 
 
@@ -29,6 +31,15 @@ class StoredOp:
     def read_signature(self) -> Signature:
         """A released name."""
         return self.signature
+
+
+@dataclass(frozen=True)
+class StoredTracedOp:
+    name: str
+    schema: Schema
+    fingerprint: str
+    traces: dict[Signature, list[StoredVariant]]
+    splits: list[Split]  # Their forwards and backwards are traced ops of the same bundle.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Compiled: an op's compiled code for one kind of call, with that of the ops that it calls."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import torch
 from torch_tvm_ops.builder import explanation
 from torch_tvm_ops.builder.variant import Variant
 from torch_tvm_ops.spec import expr
-from torch_tvm_ops.spec.binding import Binding, bind
+from torch_tvm_ops.spec.binding import Binding, bind, complete
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
 
@@ -32,7 +32,8 @@ class Compiled:
         callees = []
         for call in variant.facts.callees:
             callee = registration.of(call["name"]).current
-            binding = callee.bind([_example(argument, case.binding) for argument in call["arguments"]])
+            examples = [_example(argument, case.binding) for argument in call["arguments"]]
+            binding = callee.bind_for(complete(callee.name, callee.schema, examples), case.target)
             callees.append(cls.of(callee, Case(binding, case.target, case.general)))
         return cls(variant, _without_data(case.binding), tuple(callees), definition)
 
@@ -86,7 +87,8 @@ def _without_data(binding: Binding) -> Binding:
         empty = torch.empty(0, dtype=value.dtype, device="meta")
         return empty.as_strided(value.shape, value.stride(), value.storage_offset())
 
-    return bind(binding.name, binding.signature, [*map(hollow, binding.arguments.values())])
+    hollowed = bind(binding.name, binding.signature, [*map(hollow, binding.arguments.values())])
+    return replace(hollowed, whole=binding.whole)
 
 
 def _example(argument: Any, caller: Binding) -> Any:

@@ -46,7 +46,7 @@ class Derivation:
     def save(self, ctx: Any, args: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
         ctx.set_materialize_grads(self.fills_zeros)
         ctx.mark_non_differentiable(*(results[position] for position in self.constants))
-        ctx.backward_op, ctx.places = self.backward_op, self.places
+        ctx.backward_op, ctx.places, ctx.constants = self.backward_op, self.places, self.constants
         ctx.scalars = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
         pairs = list(zip(args, self.unread, strict=True))
         ctx.blanks = [(arg.shape, arg.dtype) if is_unread else None for arg, is_unread in pairs]
@@ -67,7 +67,7 @@ def backward(ctx: Any, grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tens
             args[position] = torch.empty([1] * len(shape), dtype=dtype, device=given[0].device).expand(shape)
         elif scalar is not None:
             args[position] = scalar
-    args += [None if grad is None else _dense(grad) for grad in grads]
+    args += [None if grad is None or i in ctx.constants else _dense(grad) for i, grad in enumerate(grads)]
     results = schema.unpack(ctx.backward_op(*args))
     return tuple(None if place is None else results[place] for place in ctx.places)
 

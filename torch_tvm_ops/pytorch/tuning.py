@@ -22,6 +22,7 @@ from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.form import Form
 from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
+from torch_tvm_ops.spec.reader import MAX_OPERANDS
 from torch_tvm_ops.spec.signature import Signature
 
 from . import internals
@@ -107,6 +108,8 @@ class _Tuned(_WithSettings):
     def _time(self, case: Case, settings: Mapping[str, int]) -> float:
         """Infinite if it cannot be built or run. Should the call be at fault, the op itself says so next."""
         binding, signature = case.binding, case.signature
+        if len(signature.parameters) > MAX_OPERANDS:
+            raise CompileError(f"tune=True takes calls of up to {MAX_OPERANDS} tensors and numbers")
         name = f"torch_tvm_ops::trial_{digest(repr(signature))[:12]}"  # so it never changes its schema
         trial = Op(name, signature, _WithSettings(self._plain, settings), owner=name)
         originals = {n: x for n, x in binding.arguments.items() if n in signature.mutates and x is not None}

@@ -30,6 +30,7 @@ class Binding:
     values: dict[str, Any] = field(default_factory=dict)
     leading: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # what each *n stands for
     origins: dict[str, str] = field(default_factory=dict)  # the argument that set each name
+    whole: Sequence[Any] = ()  # for a trace: the op's own arguments, without their data
 
     def error(self, problem: str) -> CallError:
         return CallError(f"{self.name}{self.signature}\n{problem}")

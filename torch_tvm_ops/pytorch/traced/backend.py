@@ -25,7 +25,6 @@ from torch_tvm_ops.frontends.traced.refusals import Refused
 from torch_tvm_ops.frontends.traced.steps import Steps, is_view
 from torch_tvm_ops.pytorch import registration
 from torch_tvm_ops.pytorch.op import Op
-from torch_tvm_ops.pytorch.tuning import tuned
 from torch_tvm_ops.spec.schema import Argument, Schema, TensorKind
 
 from .definition import TracedDefinition
@@ -47,16 +46,12 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """The back end. It takes `options={"fast_math": ..., "tune": ...}`."""
+    """The back end. It takes `options={"fast_math": True}`."""
     options = dict(options or {})
-    settings = Settings(
-        (), bool(options.pop("fast_math", False)), tuned if options.pop("tune", False) else Settings.finish
-    )
+    settings = Settings(fast_math=bool(options.pop("fast_math", False)))
     if mode not in (None, "default") or options:
         refused = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
-        raise DefinitionError(
-            f"the tvm_ops back end does not take {refused}; its options are fast_math and tune"
-        )
+        raise DefinitionError(f"the tvm_ops back end does not take {refused}; its one option is fast_math")
     runtime.start_building()
 
     def compile_half(half: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:

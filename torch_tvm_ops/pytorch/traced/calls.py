@@ -1,7 +1,7 @@
 """One call of a traced op, and whether a trace's signature holds for it."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,9 @@ import torch
 from torch_tvm_ops.errors import CallError
 from torch_tvm_ops.frontends.traced.others import Others
 from torch_tvm_ops.pytorch import internals
+from torch_tvm_ops.pytorch.schema import pack
 from torch_tvm_ops.spec import expr
-from torch_tvm_ops.spec.arrangement import Leaves
+from torch_tvm_ops.spec.arrangement import Leaves, group
 from torch_tvm_ops.spec.binding import Binding, address_of, bind
 from torch_tvm_ops.spec.dtypes import DTYPES, name_of
 from torch_tvm_ops.spec.schema import Schema
@@ -69,9 +70,29 @@ class Call:
             binding = bind(self.name, signature, self._plain, any_device=True)
         except CallError:
             return None
-        return replace(
-            binding, arguments=dict(zip(given, self.leaves.values, strict=True)), device=self.device
+        arguments = dict(zip(given, self.leaves.values, strict=True))
+        return replace(binding, arguments=arguments, device=self.device, whole=self._hollow())
+
+    def _hollow(self) -> list[Any]:
+        def hollow(name: str, given: Any, plain: Any) -> Any:
+            if name in self.on_cpu:
+                with internals.outside_tracing():
+                    return torch.empty_strided(plain.shape, plain.stride(), dtype=plain.dtype, device="cpu")
+            return given if isinstance(given, torch.dtype) else plain
+
+        return self.leaves.rebuilder()(
+            [*map(hollow, self.leaves.given, self.leaves.given.values(), self._plain)]
         )
+
+    def densified(self, signature: Signature) -> list[Any]:
+        """The arguments, with a copy of each that the signature takes only if it is contiguous and aligned."""
+        leaves = dict(self.leaves.given)
+        for name, plain in zip(leaves, self._plain, strict=True):
+            declared = signature.inputs.get(name)
+            if declared and not declared.strided and name not in signature.mutates:
+                if isinstance(plain, torch.Tensor) and not _is_dense(plain):
+                    leaves[name] = leaves[name].clone(memory_format=torch.contiguous_format)
+        return self.leaves.rebuilder()(list(leaves.values()))
 
     def match_own(self, signature: Signature) -> Binding:
         """For the signature that was traced from this call."""
@@ -105,6 +126,22 @@ class Call:
             if isinstance(truth, torch.SymBool) and truth.node.hint is not None:
                 bool(truth)
         return binding
+
+    def empty_results(self, signature: Signature, new_size: Callable[[], Any]) -> Any:
+        """What the op would return, with no values. `new_size` stands for each size that depends on data."""
+        binding, arrangement = self.symbolic_binding(signature), signature.arrangement
+        assert arrangement
+        outputs = []
+        for declared, layout in zip(signature.returns, arrangement.layouts, strict=True):
+            options: dict[str, Any] = {
+                "dtype": DTYPES[declared.dtype].torch,
+                "device": layout.device or self.device,
+            }
+            buffer = torch.empty([new_size() if n is None else n for n in binding.shape(declared)], **options)
+            shape = [*map(binding.evaluate, layout.shape), *map(buffer.size, layout.axes)]
+            strides = [*map(binding.evaluate, layout.strides), *map(buffer.stride, layout.axes)]
+            outputs.append(torch.empty_strided(shape, strides, **options) if shape else buffer)
+        return pack(group(outputs, arrangement.groups))
 
     def request(self, specialize: Collection[str], others: Others) -> "Request":
         from torch_tvm_ops.frontends.traced.capture import Request

@@ -6,24 +6,22 @@ from typing import Any
 import torch
 
 from torch_tvm_ops.builder import locate, locks
-from torch_tvm_ops.builder.family import Member, Traces
+from torch_tvm_ops.builder.family import Member, Split, Traces
 from torch_tvm_ops.frontends.traced.function import PACKED, TracedFunction
 from torch_tvm_ops.frontends.traced.others import Callee
-from torch_tvm_ops.pytorch import internals, registration, schema
+from torch_tvm_ops.pytorch import internals, registration
 from torch_tvm_ops.pytorch.declaration import Declaration
 from torch_tvm_ops.pytorch.definition import Definition
 from torch_tvm_ops.pytorch.deriver import Define
-from torch_tvm_ops.spec.arrangement import group
 from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
-from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
 from torch_tvm_ops.spec.schema import Schema
 from torch_tvm_ops.spec.target import CPU, Target
 
 from . import batching, sharding
 from .calls import Call, without_symbols
-from .gradient import TracedGradient
+from .gradient import TracedGradient, packed
 
 
 class TracedDefinition(Definition):
@@ -74,6 +72,25 @@ class TracedDefinition(Definition):
         """A trace has its arguments' strides among its guards, so none is copied."""
         return Case(binding, target, can_run=self.can_run(binding, target)), False
 
+    def training_cases(
+        self, args: Sequence[Any], target: Target, wanted: Sequence[str]
+    ) -> tuple[Split, list[tuple["TracedDefinition", Case]]]:
+        """What to build for the gradient of a call on meta tensors, if each output is given one."""
+        device_type = "cuda" if target.is_cuda else "cpu"
+        split, _ = self.gradient.split(call := self.call(args, device_type), False, wanted)
+        forward, backward = (registration.of(name).current for name in (split.forward, split.backward))
+        assert isinstance(forward, TracedDefinition) and isinstance(backward, TracedDefinition)
+        member, first = forward.find(saving := forward.call(packed(call.leaves.values), device_type))
+        results = saving.empty_results(member.signature, lambda: 2)
+        leaves = [
+            x.new_empty([1] * x.dim()).expand(x.shape) if name in split.saves.unread else x
+            for name, x in zip(call.leaves.given, call.leaves.values, strict=True)
+        ]
+        saved = [results[value.position] for value in split.saves.values]
+        grads = [None if i in split.constants else x.new_empty(x.shape) for i, x in enumerate(results)]
+        second = backward.bind_for(packed([*leaves, *saved, *grads]), target)
+        return split, [(forward, Case(first, target)), (backward, Case(second, target))]
+
     def register_gradient(
         self, backward: Callable[..., Any], setup_context: Callable[..., Any] | None
     ) -> None:
@@ -88,12 +105,24 @@ class TracedDefinition(Definition):
         self.restart()
         self.forget_traces()
 
+    def _adapted(self, args: Sequence[Any]) -> Sequence[Any]:
+        """A loaded op cannot be traced for other strides, so it copies an argument if it then has a trace."""
+        if not self.recipe.is_prebuilt:
+            return args
+        call, signatures = self.call(args), [member.signature for member in self.recipe.members]
+        if any(map(call.match, signatures)):
+            return args
+        return next((dense for s in signatures if self.call(dense := call.densified(s)).match(s)), args)
+
+    def prepare_and_call(self, *args: Any) -> Any:
+        return super().prepare_and_call(*self._adapted(args))
+
     def call_with_gradient(self, *args: Any) -> Any:
         sharding.register(self)
-        return self.gradient.dispatch(args)
+        return self.gradient.dispatch(self._adapted(args))
 
     def fake(self, *args: Any) -> Any:
-        member, _ = self.find(call := self.call(args))
+        member, _ = self.find(call := self.call(self._adapted(args)))
         self._was_traced = True
         if self.schema != PACKED:  # The ops that serve a gradient have their content in their names.
             with internals.outside_tracing(), following_imports():
@@ -104,25 +133,7 @@ class TracedDefinition(Definition):
             self._compiled.update(split.backward for split in self.recipe.splits)
             internals.mark_for_compile_caches(self.name, digest(sorted(self._compiled)))
         sharding.register(self)
-        binding = call.symbolic_binding(member.signature)
-        arrangement = member.signature.arrangement
-        assert arrangement
-        outputs = []
-        for declared, layout in zip(member.signature.returns, arrangement.layouts, strict=True):
-            sizes = [
-                torch.library.get_ctx().new_dynamic_size() if n is None else n
-                for n in binding.shape(declared)
-            ]
-            options: dict[str, Any] = {
-                "dtype": DTYPES[declared.dtype].torch,
-                "device": layout.device or call.device,
-            }
-            buffer = torch.empty(sizes, **options)
-            shape, strides = ([binding.evaluate(n) for n in part] for part in (layout.shape, layout.strides))
-            shape += [buffer.size(axis) for axis in layout.axes]
-            strides += [buffer.stride(axis) for axis in layout.axes]
-            outputs.append(torch.empty_strided(shape, strides, **options) if shape else buffer)
-        return schema.pack(group(outputs, arrangement.groups))
+        return call.empty_results(member.signature, lambda: torch.library.get_ctx().new_dynamic_size())
 
     def default_vmap(self, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> Any:
         return batching.vmap(self, info, in_dims, args)
