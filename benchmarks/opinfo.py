@@ -93,8 +93,7 @@ def judge(info, sample, device: str, dtype: torch.dtype) -> tuple[str, str]:
         make_fx(function, tracing_mode="symbolic")([x.detach().clone() for x in tensors])
     except Exception:
         return "not traceable", ""
-    mutates = any(x._version for x in expected[count:])
-    is_stateful = mutates or any(
+    is_stateful = any(
         not torch.equal(a.isnan() | (a == b), torch.ones_like(a == b))
         for a, b in zip(expected[count:], tensors, strict=True)
     )

@@ -38,9 +38,10 @@ class AutogradKernel final : public c10::OperatorKernel {
       if (argument.isTensor()) needs.add(argument.toTensor());
       else if (C10_UNLIKELY(argument.isList())) needs.add_all(argument.toListRef());
     }
-    if (needs.tangent) in_python(handle, stack);
+    // DTensor may have been imported since a traced op was defined, and must be given its rule first.
+    if (needs.tangent || (op.is_traced && keys.has(c10::DispatchKey::Python))) in_python(handle, stack);
     else if (!needs.gradient) below_autograd(handle, keys, stack);
-    else if (op.is_traced) call_and_record_traced(op, handle, keys, stack);
+    else if (op.is_traced) call_and_record_traced(op, handle, stack);
     else call_and_record(op, handle, keys, stack);
   }
 
@@ -86,10 +87,10 @@ class AutogradKernel final : public c10::OperatorKernel {
 
   // A trace's forward always runs in the op's place, and is of the same definition as its backward.
   C10_NOINLINE static void call_and_record_traced(const Op& op, const c10::OperatorHandle& handle,
-                                                  c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+                                                  torch::jit::Stack* stack) {
     Leaves leaves(*stack, op.num_arguments);
     const c10::ArrayRef<c10::IValue> given = leaves.values();
-    const bool is_plain = !keys.has(c10::DispatchKey::Python) && std::none_of(given.begin(), given.end(), is_wrapped);
+    const bool is_plain = std::none_of(given.begin(), given.end(), is_wrapped);
     for (Signature* signature = op.signatures; is_plain && signature; signature = signature->next) {
       const DerivedGradient* derived = leaves.may_fit(*signature) ? find(*signature, given.data()) : nullptr;
       if (!derived) continue;

@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 import torch.nn.functional as F
+from support import traced
 from support.binaries import gpu_kernels
 
 from torch_tvm_ops.builder import locate
@@ -132,3 +133,29 @@ def test_pretrained_llama_has_the_same_logits_and_gradients():
     (outputs[0].loss + outputs[1].loss).backward()
     for own, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
         assert (own.grad - theirs.grad).norm() <= 1e-3 * theirs.grad.norm()
+
+
+def test_a_decoder_layer_as_one_op(device):
+    ours, model = example("decoder_layer"), example("llama_ops", "transformers").random_model(layers=1).model
+    stock, x = model.layers[0].to(device), torch.randn(2, 9, 576, device=device, requires_grad=True)
+    cos, sin = model.rotary_emb.to(device)(x, torch.arange(9, device=device)[None])
+    weights, seed = ours.weights_of(stock), torch.randn_like(x)
+    results = ours.decoder_layer(x, weights, cos[0], sin[0]), stock(x, position_embeddings=(cos, sin))
+    found = [(y, torch.autograd.grad(y, (x, *weights), seed)) for y in results]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_adamw_as_one_op(device):
+    adamw = example("adamw")
+    ours = [torch.randn(shape, device=device) for shape in ((5, 8), (5,), (16, 3))]
+    theirs = [param.clone() for param in ours]
+    optimizers = adamw.AdamW(ours), torch.optim.AdamW(theirs)
+    for lr in (0.1, 0.05, 0.01):
+        optimizers[0].settings["lr"] = optimizers[1].param_groups[0]["lr"] = lr
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+    assert len([m for m in adamw.adamw.recipe.members if m.signature.arrangement.device_type == device]) == 1
+    assert traced.steps(adamw.adamw, ours, ours, ours, ours, 1) == ["launch"] * 3

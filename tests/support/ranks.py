@@ -61,10 +61,35 @@ def sharded(mesh, x):
     torch.testing.assert_close(columns(rows).full_tensor(), x.softmax(0))
 
 
+@tto.torch_op("scaled", mutates_args="totals")
+def scaled(x: torch.Tensor, w: torch.Tensor, totals: list[torch.Tensor]) -> torch.Tensor:
+    for total in totals:
+        total.add_(x)
+    return (x * w).softmax(-1)
+
+
+@tto.torch_op("centred")
+def centred(x: torch.Tensor) -> torch.Tensor:
+    return (x - x.mean(0)).square()
+
+
+def traced(mesh, x):
+    w = torch.randn(8)
+    rows, total = (distribute_tensor(t, mesh, [Shard(0)]) for t in (x, torch.ones_like(x)))
+    weight = distribute_tensor(w, mesh, [Replicate()])
+    with CommDebugMode() as communication:
+        result = scaled(rows, weight, [total])
+    assert communication.get_total_counts() == 0 and result.placements == (Shard(0),)
+    torch.testing.assert_close([result.full_tensor(), total.full_tensor()], [(x * w).softmax(-1), x + 1])
+    (grad,) = torch.autograd.grad(centred(rows.requires_grad_()).sin().sum(), rows)
+    expected = torch.autograd.grad((x.requires_grad_() - x.mean(0)).square().sin().sum(), x)[0]
+    torch.testing.assert_close(grad.full_tensor(), expected)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     dist.init_process_group("gloo")
-    for check in (data_parallel, sharded):
+    for check in (data_parallel, sharded, traced):
         check(init_device_mesh("cpu", (2,)), torch.randn(6, 8))
     print(f"<builds {recipe.builds_made.total()}>", flush=True)
     dist.destroy_process_group()

@@ -26,12 +26,12 @@ _FLAGS = (False, True)
 _TENSORS = [
     TensorKind(a, True, False, b, c) for a in _FLAGS for b, c in ((False, False), (True, False), (True, True))
 ]
+_OTHERS = [
+    f"{kind}{none}" for name in SCALARS for kind in (name, f"list[{name}]") for none in ("", " | None")
+]
 _TYPES: dict[str, TensorKind | str] = {
-    str(kind): kind
-    for kind in (
-        *_TENSORS,
-        *(f"{t}{none}" for s in SCALARS for t in (s, f"list[{s}]") for none in ("", " | None")),
-    )
+    **{str(kind): kind for kind in _TENSORS},
+    **{kind: kind for kind in _OTHERS},
 }
 _RESULTS = {"Tensor": TensorKind(), "list[Tensor]": TensorKind(is_list=True)}
 

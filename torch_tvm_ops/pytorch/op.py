@@ -22,6 +22,7 @@ from . import internals, registration
 from .build import Compiled
 from .definition import Definition
 from .registration import BUILT_IN
+from .traced import sharding
 from .traced.definition import TracedDefinition
 
 __all__ = ["BUILT_IN", "Build", "Op", "lookup", "qualified", "registry"]
@@ -83,6 +84,8 @@ class Op:
         definition.fuse = fuse
         self._packet: Any = registration.register(definition).packet
         registry[self.name] = self
+        if isinstance(definition, TracedDefinition):
+            sharding.register(definition)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._packet(*args, **kwargs)

@@ -64,7 +64,7 @@ def instantiate(
         tensor.shape = tuple(rewrite(n, change) for n in old.shape)
         if isinstance(old, Computed) and isinstance(tensor, Computed):
             computed(old, tensor)
-        elif isinstance(tensor, Result):
+        elif isinstance(old, Result) and isinstance(tensor, Result):
             if (call := tensor.call) not in calls:
                 arguments = [*map(argument, call.arguments)]
                 calls[call] = replace(call, arguments=arguments, results=[None] * len(call.results))

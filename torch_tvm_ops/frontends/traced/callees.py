@@ -40,8 +40,8 @@ def opened(site: Site, *arguments: Any) -> list[Tensor]:
         or any(not isinstance(values.get(n, 0), int) for n in signature.specialize)
     ):
         raise Unsupported("its graph is for its own calls only")
-    for condition, why in graph.conditions:
-        site.sizes.require_that(expr.substitute(condition, values), why)
+    for condition, reason in graph.conditions:
+        site.sizes.require_that(expr.substitute(condition, values), reason)
     graph = settle(graph, lambda a, b: outer.holds(expr.substitute(expr.apply("==", a, b), values)))
     numbers = {
         name: x if isinstance(x, Node) else scalar.const(x, _DTYPES[type(x)]) for name, x in scalars.items()

@@ -14,6 +14,8 @@ from unittest import mock
 
 import torch
 import torch._inductor.config
+from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+from torch._higher_order_ops.effects import _EffectType
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
@@ -27,6 +29,7 @@ from .formulas import SYMBOLIC, NoFormula
 from .header import Header, is_input
 from .others import Others
 from .stand_ins import Example, StandIns, disguised
+from .subscripts import Subscripts
 
 T = TypeVar("T")
 Table = dict[Any, Callable[..., Any]]
@@ -139,7 +142,7 @@ class _Opening(TorchFunctionMode):
         given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
 
         def own(x: torch.Tensor) -> torch.Tensor:
-            return x.clone() if any(torch._C._is_alias_of(x, other) for other in given) else x
+            return x.clone() if any(refusals.storage(x) == refusals.storage(other) for other in given) else x
 
         return pytree.tree_map_only(torch.Tensor, own, results)
 
@@ -149,25 +152,28 @@ def _record(
 ) -> torch.fx.GraphModule:
     inputs = {name: x for name, x in stand_ins.values.items() if is_input(x)}
 
+    mode = FunctionalTensorMode()
+
     def functional(*values: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+        mode._tokens[_EffectType.ORDERED] = torch.empty(0)  # Else it would become an input of the graph.
         leaves = stand_ins.values | dict(zip(inputs, map(disguised, values), strict=True))
         tensors = {name: x for name, x in leaves.items() if isinstance(x, FunctionalTensor)}
         with (
             refusals.Watch(tensors, request.mutable),
             refusals.WatchMethods(tensors.values()),
+            Subscripts(),
             _Opening(request.others),
             torch.no_grad(),
         ):
             outputs = function(list(leaves.values()))
         if not all(map(refusals.is_traced, outputs)):
             raise refusals.Refused(refusals.CAPTURED)
-        changed = {name: x for name, x in tensors.items() if torch._functionalize_has_data_mutation(x.elem)}
+        changed = {name: x for name, x in tensors.items() if has_data_mutation(x)}
         if strays := [name for name in changed if name not in request.mutable]:
             raise refusals.Refused(refusals.undeclared(strays[0]))
         return outputs, changed
 
     def traced(*values: Any) -> list[Any]:
-        mode = FunctionalTensorMode(_allow_token_discovery=True)
         outputs, changed = dispatch_functionalize(functional, mode)(*values)
         given = dict(zip(inputs, values, strict=True))
         for name, value in changed.items():

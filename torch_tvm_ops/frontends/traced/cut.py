@@ -13,7 +13,7 @@ import networkx
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .formulas import hint
+from .formulas import has_hint, hint
 from .steps import is_view
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ def is_random(node: Node) -> bool:
         return False
     names = (formal.name for formal in node.target._schema.arguments)  # type: ignore[union-attr]
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return "attention" not in str(node.target) or given.get("dropout_p", 0) != 0
+    return "attention" not in str(node.target) or bool(given.get("dropout_p", 0))
 
 
 def _is_cheap(node: Node) -> bool:
@@ -47,7 +47,7 @@ def _is_cheap(node: Node) -> bool:
 
 def _sources(node: Node) -> list[Node]:
     """Those whose data it needs. A size is a formula, unless it depends on data."""
-    if str(node.target).startswith("aten.sym_") and node.meta["val"].node.hint is not None:
+    if str(node.target).startswith("aten.sym_") and has_hint(node.meta.get("val", 0)):
         return []
     return node.all_input_nodes
 
@@ -76,6 +76,13 @@ class Cut:
 
     def __init__(self, graph: Graph, seeds: Sequence[Node], grads: Sequence[Node]) -> None:
         self.needed = _ancestors(grads, lambda node: () if node in seeds else _sources(node))
+        # What is stated of numbers that the backward works out again, which it needs in order to be traced.
+        stated = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+        self.facts = [
+            node
+            for node in stated
+            if _ancestors([node], self._unless_needed).isdisjoint(_reads(graph) - self.needed)
+        ]
         nodes = [node for node in graph.nodes if node in self.needed]
         start = min(seeds, default=None)
         flow = networkx.DiGraph()
@@ -103,10 +110,26 @@ class Cut:
         ]
         self.saved = [node for node in crossing if node.op != "placeholder"]
 
+    def _unless_needed(self, node: Node) -> list[Node]:
+        return [] if node in self.needed else _sources(node)
 
-def evaluate(module: GraphModule, known: dict[Node, Any], results: Sequence[Node]) -> list[Any]:
-    """Runs only what the results need besides the `known` values, in the graph's order."""
-    wanted = _ancestors(results, lambda node: () if node in known else node.all_input_nodes)
+
+def _reads(graph: Graph) -> set[Node]:
+    return {node for node in graph.nodes if isinstance(node.meta.get("val"), torch.Tensor)}
+
+
+def is_check(node: Node) -> bool:
+    """Whether it is run only for the error that it may raise."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return not node.target._schema.returns
+    return node.target is torch.ops.higher_order.with_effects
+
+
+def evaluate(
+    module: GraphModule, known: dict[Node, Any], results: Sequence[Node], checks: Sequence[Node]
+) -> list[Any]:
+    """Runs only what the results and the checks need besides the `known` values, in the graph's order."""
+    wanted = _ancestors([*results, *checks], lambda node: () if node in known else node.all_input_nodes)
     values = dict(known)
     for node in module.graph.nodes:
         if node.op == "get_attr" and node in wanted:
@@ -118,7 +141,9 @@ def evaluate(module: GraphModule, known: dict[Node, Any], results: Sequence[Node
 
 
 def _call(target: Any, args: Any, kwargs: Any) -> Any:
-    if target is torch.ops.higher_order.with_effects:  # Its check was made when the graph was first traced.
+    if target is aten._assert_scalar.default:  # This way the tracer learns from it.
+        return torch._check(args[0])
+    if target is torch.ops.higher_order.with_effects:
         results = args[1](*args[2:], **kwargs)
         return (args[0], *(results if isinstance(results, tuple) else [results]))
     return target(*args, **kwargs)

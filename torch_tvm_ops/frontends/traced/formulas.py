@@ -27,6 +27,11 @@ class NoFormula(Exception):
     """A symbolic number has a function or a symbol that expressions lack."""
 
 
+def has_hint(value: Any) -> bool:
+    """Whether it is known without the tensors' data."""
+    return not isinstance(value, SYMBOLIC) or value.node.hint is not None
+
+
 def hint(value: Any) -> Any:
     """A number's value in the call that is being traced. It adds no guard."""
     if not isinstance(value, SYMBOLIC):
@@ -65,11 +70,13 @@ class Formulas:
         return self._known[key]
 
     def _integer(self, formula: Any) -> Expr:
-        kind, args = type(formula).__name__, getattr(formula, "args", ())
+        kind, args = type(formula).__name__, formula.args
         if formula in self.names:
             return self.names[formula]
-        if formula.is_Integer or kind in ("BooleanTrue", "BooleanFalse"):
-            return int(formula) if formula.is_Integer else int(bool(formula))
+        if formula.is_Integer:  # torch compares sizes with 2**63, and a smaller bound does as well.
+            return int(formula) if abs(formula) <= expr.INT64_MAX else 2**62 * (1 if formula > 0 else -1)
+        if kind in ("BooleanTrue", "BooleanFalse"):
+            return int(bool(formula))
         if formula.is_Relational:
             return self._comparison(formula.rel_op, *args)
         if kind in _ON_INTEGERS:
@@ -82,7 +89,9 @@ class Formulas:
             return expr.apply("max", self.convert(args[0]), self.convert(-args[0]))
         if kind == "Piecewise":
             choices = [(self.convert(test), self.convert(value)) for value, test in reversed(args)]
-            return functools.reduce(lambda other, pair: _choice(*pair, other), choices[1:], choices[0][1])
+            return functools.reduce(
+                lambda other, pair: _choice(pair[0], pair[1], other), choices[1:], choices[0][1]
+            )
         if kind in ("FloorToInt", "CeilToInt", "TruncToInt"):
             value = self.convert(args[0], as_float=True)
             down = expr.apply("real_floordiv", value, _ONE)

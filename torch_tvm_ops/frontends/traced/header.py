@@ -95,7 +95,10 @@ class Header:
             tuple(mutates),
             tuple(dict.fromkeys(condition for condition in self._conditions if condition != 1)),
             arrangement=Arrangement(
-                structure, self._device.type, groups, tuple(layout for _, layout in written)
+                structure,
+                "cuda" if self._device.type == "meta" else self._device.type,
+                groups,
+                tuple(layout for _, layout in written),
             ),
         )
         return with_free_output_names(signature)

@@ -6,12 +6,14 @@ Each half is a function again, and so becomes a traced op. Both take their argum
     backward    the leaves, the saved values, the gradients   ->  the gradients of the leaves that have one
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from torch_tvm_ops.spec.dtypes import name_of
 from torch_tvm_ops.spec.fingerprint import digest
@@ -67,11 +69,13 @@ def differentiate(
         return [*outputs, *seeds, *(grad for grad in grads if grad is not None)]
 
     def read(captured: Captured) -> Halves:
-        graph = _Joint(captured, seeded, len(reached), flat, [*map(names.index, reached)])
         header = captured.header(request.device)
         steps = Steps(captured.module, captured.inputs, header.formulas, request.device, request.others)
         header.require_guards(captured.stand_ins.shape_env)
-        content = describe(steps, {})
+        content = describe(steps, header.assertions(captured.stand_ins.shape_env))
+        with captured.stand_ins.mode:
+            insert_deferred_runtime_asserts(captured.module, captured.stand_ins.shape_env, request.name)
+        graph = _Joint(captured, seeded, len(reached), flat, [*map(names.index, reached)])
         steps.outputs = steps.outputs[: len(graph.outputs)]
         signature = signature_of(header, steps, request.leaves.structure, groups, ())
         # Computed again after a change, a shared output would take every argument, and draw anew.
@@ -149,12 +153,15 @@ class _Joint:
             leaves[name] = value if is_input(old) else old
         return leaves, list(rest[torch.Tensor])
 
-    def _run(self, leaves: dict[str, Any], known: dict[Node, Any], results: Sequence[Node]) -> list[Any]:
+    def _run(
+        self, leaves: dict[str, Any], known: dict[Node, Any], results: Sequence[Node], checks: Sequence[Node]
+    ) -> list[Any]:
         known = {node: leaves[name] for name, node in self._inputs.items()} | known
-        return cut.evaluate(self._module, known, results)
+        return cut.evaluate(self._module, known, results, checks)
 
     def forward(self, *packed: Any) -> list[Any]:
-        return self._run(self._unpacked(*packed)[0], {}, self.results)
+        nodes = itertools.takewhile(lambda node: node not in self._seeds, self._module.graph.nodes)
+        return self._run(self._unpacked(*packed)[0], {}, self.results, [*filter(cut.is_check, nodes)])
 
     def backward(self, *packed: Any) -> list[Any]:
         leaves, tensors = self._unpacked(*packed)
@@ -164,12 +171,14 @@ class _Joint:
         if any(seed is None for seed in seeds):
             if not self.is_random:  # Zeros would turn an unused output's infinite slope into NaN.
                 return self.backward_from_source(*packed)
-            blanks = self._run(leaves, known, self._seeds)
+            blanks = self._run(leaves, known, self._seeds, self._cut.facts)
             seeds = [
                 torch.zeros_like(blank) if seed is None else seed
                 for seed, blank in zip(seeds, blanks, strict=True)
             ]
-        return self._run(leaves, known | dict(zip(self._seeds, seeds, strict=True)), self._grads)
+        return self._run(
+            leaves, known | dict(zip(self._seeds, seeds, strict=True)), self._grads, self._cut.facts
+        )
 
     # The graph has lost the function's detaches and custom backwards, so a second derivative goes back to that.
 

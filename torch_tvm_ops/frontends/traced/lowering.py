@@ -19,6 +19,7 @@ from torch_tvm_ops.compiler.ir.tensor import (
     Result,
     Scatter,
     Tensor,
+    View,
     compute,
     reachable,
 )
@@ -33,7 +34,7 @@ from . import callees
 from .header import as_returned
 from .memory import Memory, copy_of
 from .rules import RULES, Site
-from .steps import Number, Step, Steps, Value, is_view, values_in
+from .steps import Number, Step, Steps, Value, values_in
 
 # As c10 numbers them.
 _ENUMS: dict[Any, int] = {
@@ -86,9 +87,7 @@ class Lowering:
             for value, result in zip(step.results, tensors, strict=False):
                 if value.is_used and result is not None:
                     self._memory.set_computed(value, self._conformed(result, value))
-        elif not all(value.base for value in step.results if isinstance(value, Value)) or not is_view(
-            step.target
-        ):
+        elif not (views := values_in(step.results)) or not all(view.base for view in views):
             self._call(step)
 
     def _by_rule(self, step: Step) -> Sequence[Tensor | None] | None:
@@ -107,7 +106,7 @@ class Lowering:
         overwritten = self._finals.get(results[0])
         site = Site(
             step, self._sizes, self._memory.shape(results[0]), results[0].dtype,
-            overwritten and self.graph.inputs[overwritten.name],
+            self.graph.inputs[overwritten.name] if overwritten else None,
         )  # fmt: skip
         conditions = len(self.graph.conditions)
         try:
@@ -149,7 +148,7 @@ class Lowering:
             self._argument(step.arguments[p.name], str(p.type), p.name in step.copied) for p in formals
         ]
         call = Call(step.target.name(), arguments, is_ours=step.callee is not None)
-        self._signed |= {r.formula for r in step.results if isinstance(r, Number) and r.formula in step.sets}  # type: ignore[misc]
+        self._signed |= {r.formula for r in step.results if isinstance(r, Number) and r.formula in step.sets}
         call.defines = [*map(self.size, step.sets)]
         for value in step.results:
             if isinstance(value, Value):
@@ -184,7 +183,9 @@ class Lowering:
         if isinstance(argument, torch.dtype):
             return DTYPES[name_of(argument)].code
         if isinstance(argument, torch.device):
-            return OWN_DEVICE if argument.type == self._device_type and argument.type != "cpu" else argument
+            return (
+                OWN_DEVICE if argument.type in ("cuda", "meta") and self._device_type == "cuda" else argument
+            )
         if isinstance(argument, torch.layout | torch.memory_format):
             return _ENUMS[argument]
         if type(argument) in (int, bool):
@@ -210,12 +211,8 @@ class Lowering:
         late = []
         for name, value in steps.new_values.items():
             if name in copied_back or not value.is_plain:
-                dense = as_returned(value, [value])
-                if value.is_plain:
-                    memory.set_computed(dense := replace(dense), copy_of(memory.tensor(value)))
-                late.append(
-                    [memory.window(steps.inputs[name]), memory.window(dense if value.is_plain else value)]
-                )
+                source = _whole(copy_of(memory.tensor(value))) if value.is_plain else memory.window(value)
+                late.append([memory.window(steps.inputs[name]), source])
             else:
                 graph.outputs[name] = self._in_place(memory.tensor(value), graph.inputs[name])
         for arguments in late:
@@ -245,6 +242,11 @@ class Lowering:
         is_update = isinstance(tensor, Scatter) and tensor.base is argument
         is_direct = is_update or (isinstance(tensor, Map) and argument.strides is None)
         return tensor if is_direct and tensor not in self.graph.outputs.values() else copy_of(tensor)
+
+
+def _whole(tensor: Tensor) -> View:
+    strides = [index.product(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
+    return View(tensor, index.ZERO, tensor.shape, strides)
 
 
 def _number_in(value: Value) -> Any:

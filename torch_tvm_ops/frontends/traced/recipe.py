@@ -102,10 +102,10 @@ def _pins(captured: Captured) -> dict[str, Any]:
     """For each line that needed a size or a scalar to have one value, which values those were."""
     pins: dict[str, Any] = defaultdict(tuple)
     for guard, line in captured.stand_ins.guards.lines.items():
-        if getattr(guard, "rel_op", "") == "==" and any(side.is_number for side in guard.args) and line:
-            pins[line] += (str(guard),)
+        if getattr(guard, "rel_op", "") == "==" and line:
+            pins[line] += tuple(side for side in guard.args if side.is_number)
     if captured.pinned_by:
-        pins[captured.pinned_by] = repr(captured.stand_ins.values)
+        pins[captured.pinned_by] = repr(captured.stand_ins.examples)
     return pins
 
 

@@ -91,7 +91,7 @@ class Watch(TorchDispatchMode):
     def __init__(self, arguments: Mapping[str, FunctionalTensor], mutable: Iterable[str]) -> None:
         """`arguments` are by the name to report them under."""
         super().__init__()
-        self._constant = {_storage(x): name for name, x in arguments.items() if name not in mutable}
+        self._constant = {storage(x): name for name, x in arguments.items() if name not in mutable}
         self._arguments = arguments
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -117,7 +117,7 @@ class Watch(TorchDispatchMode):
             if torch.Tag.inplace_view in func.tags:
                 if name := next((name for name, x in self._arguments.items() if x is tensor), None):
                     raise Refused(f"it changes the shape or strides of {name!r}; make a view of that instead")
-            elif name := self._constant.get(_storage(tensor)):
+            elif name := self._constant.get(storage(tensor)):
                 raise Refused(undeclared(name))
 
 
@@ -129,7 +129,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor | fake_tensor.FakeTensor) or tensor._is_zerotensor()
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
@@ -138,7 +138,7 @@ class WatchMethods(TorchFunctionMode):
 
     def __init__(self, arguments: Iterable[torch.Tensor]) -> None:
         super().__init__()
-        self._storages = {_storage(x) for x in arguments if isinstance(x, FunctionalTensor)}
+        self._storages = {storage(x) for x in arguments if isinstance(x, FunctionalTensor)}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -149,7 +149,7 @@ class WatchMethods(TorchFunctionMode):
         if name == "storage_offset" or (name.startswith("as_strided") and _has_offset(name, args, kwargs)):
             if (
                 isinstance(args[0], FunctionalTensor)
-                and _storage(args[0]) in self._storages
+                and storage(args[0]) in self._storages
                 and not _is_replayed(func)
             ):
                 raise Refused(_OFFSET)

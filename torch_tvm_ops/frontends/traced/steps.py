@@ -3,6 +3,7 @@
 Nothing here keeps a fake tensor or a symbol of torch's, and the steps' text is the cache's key.
 """
 
+import contextlib
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.dtypes import DTYPES, name_of
 from torch_tvm_ops.spec.expr import Expr
 
-from .formulas import MEASURED, SYMBOLIC, Formulas, hint
+from .formulas import MEASURED, SYMBOLIC, Formulas, NoFormula, hint
 from .others import Callee, Others
 from .refusals import Refused
 
@@ -169,8 +170,16 @@ class Steps:
             results = self._step(args[1], args[2:], kwargs, list(node.meta["val"][1:]))
             self._known[node] = [self._get(args[0]), *results]
         elif target is aten.copy_.default and (written := self._get(args[0])) in self.inputs.values():
-            self._known[node] = self._step(aten.copy.default, args, kwargs, node.meta["val"])
-            self.new_values[written.name] = self._known[node]
+            new = self._get(args[1])
+            if (new.dtype, new.shape, new.is_plain) != (
+                written.dtype,
+                written.shape,
+                True,
+            ) or not written.is_plain:
+                new = self._step(aten.copy.default, args, kwargs, node.meta["val"])
+            self._known[node] = self.new_values[written.name] = new
+        elif (same := _unchanged(node)) is not None:
+            self._known[node] = self._get(same)
         elif isinstance(target, torch._ops.OpOverload):
             if not target.name().startswith("aten::sym_") or target in _ASSUMPTIONS:
                 self._known[node] = self._step(target, args, kwargs, node.meta.get("val"), node)
@@ -195,7 +204,7 @@ class Steps:
         step.results = [] if not target._schema.returns and not step.copied else pytree.tree_leaves(results)
         if step.copied:
             results = self._with_copies(step, results, node)
-        if is_view(target):
+        if is_view(target) and not step.sets:
             self._mark_views(step)
         if target.namespace != "aten":
             fake_arguments = torch.fx.map_arg(list(given.values()), lambda arg: arg.meta["val"])
@@ -225,8 +234,13 @@ class Steps:
         source = next(iter(step.arguments.values()))
         for view in values_in(step.results):
             if view.is_plain and source.is_plain and view.dtype == source.dtype and source.data is None:
-                view.base = source.base or source
-                view.offset = self._formulas.of(self._offsets[view] - self._offsets[view.base])
+                with contextlib.suppress(
+                    NoFormula
+                ):  # Where it starts depends on data. It then counts as a copy.
+                    view.offset = self._formulas.of(
+                        self._offsets[view] - self._offsets[source.base or source]
+                    )
+                    view.base = source.base or source
 
     def _drop_unused(self) -> None:
         """A step that sets a size stays, as any formula may use that."""
@@ -239,6 +253,16 @@ class Steps:
                 for value in values_in(step.arguments):
                     value.is_used = True
         self.steps = kept[::-1]
+
+
+def _unchanged(node: Node) -> Any:
+    """The operand that is the result of `x[:]` or of `x[:] = y`, which indexing by a later dimension leaves behind."""
+    operands = {aten.slice.Tensor: 1, aten.slice_scatter.default: 2}.get(node.target, 0)
+    if not operands or node.args[operands + 1 :] != (0, expr.INT64_MAX):
+        return None
+    same: Any = node.args[operands - 1]
+    ours, theirs = (str((fake.dtype, fake.stride())) for fake in (node.meta["val"], same.meta["val"]))
+    return same if ours == theirs else None
 
 
 def _order(shape: Sequence[Expr], strides: Sequence[Any]) -> tuple[int, ...]:

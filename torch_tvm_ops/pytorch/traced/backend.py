@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 
 from torch_tvm_ops.builder import runtime
@@ -185,11 +186,11 @@ def _root(node: Node) -> Node:
 def _as_tensor(graph: Graph, node: Node) -> Node:
     if not isinstance(number := node.meta["val"], SYMBOLIC):
         return node
-    options = {
+    options: dict[str, Any] = {
         "dtype": {int: torch.int64, float: torch.float64, bool: torch.bool}[number.node.pytype],
         "device": torch.device("cpu"),
     }
     tensor = graph.call_function(aten.scalar_tensor.default, (node,), options)
-    with torch._guards.detect_fake_mode():
+    with FakeTensorMode():
         tensor.meta["val"] = torch.empty((), **options)
     return tensor

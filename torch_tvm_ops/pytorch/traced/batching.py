@@ -1,6 +1,7 @@
 """The default vmap rule of a traced op: another op, whose function is `torch.vmap` of its own. Where torch has
 no way to batch that, or the op is from a bundle, it is a loop."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,7 +85,7 @@ def _loop(
     op: Served, size: int, arguments: Callable[[Callable[[Any], Any]], list[Any]]
 ) -> tuple[list[Any], tuple[int, ...]]:
     """With an empty batch, one call on zeros shows the outputs' shapes."""
-    picks = [lambda x, place=place: x[place] for place in range(size)] or [lambda x: x.new_zeros(x.shape[1:])]
+    picks: list[Any] = [*map(operator.itemgetter, range(size))] or [lambda x: x.new_zeros(x.shape[1:])]
     calls = [
         spread(schema.results(op.schema, call(op.overload, op.schema, arguments(pick)))) for pick in picks
     ]

@@ -44,10 +44,9 @@ class Call:
             raise self.error(f"argument {second!r} is on {other}, but argument {first!r} is on {one}")
         self.device = next(iter(elsewhere), torch.device("cpu"))
         self.on_cpu = {leaf for leaf, x in tensors.items() if x.device.type == "cpu" and elsewhere}
-        self.traced_on = torch.device("cpu") if self.device.type == "meta" else self.device
-        if device_type not in (None, self.traced_on.type):
-            self.traced_on = torch.device("cuda:0" if device_type == "cuda" else "cpu")
-        self.on_cpu = self.on_cpu if self.traced_on.type != "cpu" else set()
+        self.device_type = device_type or ("cpu" if self.device.type == "meta" else self.device.type)
+        self.on_cpu = self.on_cpu if self.device_type != "cpu" else set()
+        self.traced_on = self.device if self.device.type == self.device_type else _stand_in(self.device_type)
         with internals.outside_tracing():
             self._plain = [without_symbols(value) for value in self.leaves.values]
 
@@ -58,7 +57,7 @@ class Call:
         """It goes by the values of any symbols, and so adds no guard to a graph that is being compiled."""
         arrangement = signature.arrangement
         assert arrangement
-        if (arrangement.structure, arrangement.device_type) != (self.leaves.structure, self.traced_on.type):
+        if (arrangement.structure, arrangement.device_type) != (self.leaves.structure, self.device_type):
             return None
         if [p.name for p in signature.parameters] != list(self.leaves.given):
             return None
@@ -147,7 +146,7 @@ class Call:
         from torch_tvm_ops.frontends.traced.capture import Request
         from torch_tvm_ops.frontends.traced.stand_ins import Example
 
-        examples = {}
+        examples: dict[str, Any] = {}
         for (name, given), plain in zip(self.leaves.given.items(), self._plain, strict=True):
             if isinstance(plain, torch.Tensor):
                 device = torch.device("cpu") if name in self.on_cpu else self.traced_on
@@ -162,6 +161,11 @@ class Call:
 
         mutable, specialized = leaves_of(self.schema.mutates), leaves_of(specialize)
         return Request(self.name, self.leaves, examples, mutable, specialized, self.traced_on, others)
+
+
+def _stand_in(device_type: str) -> torch.device:
+    """With no GPU, torch can neither index nor differentiate even a fake tensor of one."""
+    return torch.device("cpu" if device_type == "cpu" else "cuda:0" if torch.cuda.is_available() else "meta")
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ from torch_tvm_ops.compiler.ir.node import Node
 from torch_tvm_ops.compiler.ir.tensor import Tensor, compute, scatter
 from torch_tvm_ops.compiler.operators import layout, slicing
 from torch_tvm_ops.compiler.operators.operands import dim_of
-from torch_tvm_ops.compiler.operators.sizes import Unsupported
+from torch_tvm_ops.compiler.operators.sizes import Unsupported, is_measured
 
 from .site import Site, position, rule
 
@@ -41,10 +41,20 @@ def _slice(site: Site, x: Tensor, dim: int, start: Any, end: Any, step: Any) -> 
     return slicing.narrow(x, dim, _start(start, x.shape[dim]), site.shape[dim], step)
 
 
+def _inside(site: Site, place: Any, size: Node) -> Node:
+    """The tracer has checked an index, unless it comes from data."""
+    found = position(place, size)
+    if is_measured(index.to_expr(index.add(found, size))):
+        for op, limit in ((">=", index.ZERO), ("<", size)):
+            site.sizes.require(op, found, limit, "the index must be inside the dimension")
+    return found
+
+
 @rule("select.int")
 def _select(site: Site, x: Tensor, dim: int, place: Any) -> Tensor:
     dim = dim_of(dim, x)
-    return compute(site.shape, lambda at: x[[*at[:dim], position(place, x.shape[dim]), *at[dim:]]])
+    place = _inside(site, place, x.shape[dim])
+    return compute(site.shape, lambda at: x[[*at[:dim], place, *at[dim:]]])
 
 
 @rule("unbind.int")
@@ -104,7 +114,7 @@ def _slice_scatter(
 
 @rule("select_scatter")
 def _select_scatter(site: Site, x: Tensor, source: Tensor, dim: int, place: Any) -> Tensor:
-    first = position(place, x.shape[dim])
+    first = _inside(site, place, x.shape[dim])
     return _slice_scatter(site, x, layout.unsqueeze(source, [dim_of(dim, x)]), dim, first, None, 1)
 
 
