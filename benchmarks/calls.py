@@ -56,9 +56,14 @@ def triton_add(x, y, out, n, BLOCK: tl.constexpr):
     tl.store(out + i, tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
 
 
+def python_add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return x + y
+
+
 def ours() -> dict:
     ops = {
         "Relax": tto.tvm_op("bench::relax", relax_add),
+        "torch_op": tto.torch_op("bench::traced", python_add),
         "with a gradient": tto.tvm_op("bench::with_gradient", relax_add),
     }
     ops["with a gradient"].register_autograd(lambda ctx, grad: (grad, grad))
@@ -138,7 +143,9 @@ def main() -> bool:
         print(f"| {label} | {cost:.2f} | {cost / eager['torch.add']:.2f} | {inside} |")
     results = [
         report(
-            f"{label} / torch.add", eager[label] / eager["torch.add"], 1.05 if label == "vector_add" else 1.10
+            f"{label} / torch.add",
+            eager[label] / eager["torch.add"],
+            1.05 if label in ("vector_add", "torch_op") else 1.10,
         )
         for label in own
         if DEVICE == "cuda"  # With no launch to make up for it, the way through `torch.ops` costs more.

@@ -30,12 +30,22 @@ def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
+def traced(name: str, function):
+    def annotated(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return list(as_tuple(function(*tensors)))
+
+    op = tto.torch_op(name, annotated)
+    return lambda *tensors: tuple(op(tensors))
+
+
 def contenders(number: int, inputs: list[torch.Tensor]) -> dict[str, Work]:
     """Ours has its sizes symbolic. Inductor is compiled for the one static shape."""
     _, workload = WORKLOADS[number]
     torch._dynamo.reset()
     op = tto.tvm_op(f"bench::workload{number}", workload.source(), **workload.options)
     functions = {"ours": op, "eager": workload.theirs}
+    if not isinstance(workload.source(), str):  # The loops in TIR have no twin in PyTorch.
+        functions["traced"] = traced(f"bench::traced{number}", workload.theirs)
     if workload.compiled:
         function = workload.theirs if workload.compiled is True else workload.compiled
         # Inductor must not keep a configuration that it picked while the workers shared the GPU.
@@ -49,7 +59,7 @@ def prepare(number: int, folder: Path) -> None:
     """Fills the compile caches. Runs in a worker, many at a time."""
     _, workload = WORKLOADS[number]
     works = contenders(number, workload.inputs("cuda"))
-    for name in works.keys() & {"ours", "Inductor"}:
+    for name in works.keys() & {"ours", "traced", "Inductor"}:
         works[name]()
     del works
     torch.cuda.empty_cache()
@@ -87,8 +97,12 @@ def measure(number: int, folder: Path, bandwidth: float) -> dict:
     family, workload = WORKLOADS[number]
     works = contenders(number, inputs := workload.inputs("cuda"))
     check_values(workload, results := as_tuple(works["ours"]()), inputs)
+    if "traced" in works:
+        check_values(workload, works["traced"](), inputs)
     moved = sum(tensor.nbytes for tensor in (*inputs, *results))
-    row = dict.fromkeys(("ours", *PEERS, "TVM")) | {name: kernel_time(work) for name, work in works.items()}
+    row = dict.fromkeys(("ours", "traced", *PEERS, "TVM")) | {
+        name: kernel_time(work) for name, work in works.items()
+    }
     if workload.for_tvm:
         row["TVM"] = default_pipeline_time(folder / f"{number}.so", inputs)
     torch.cuda.empty_cache()
@@ -124,6 +138,11 @@ def draw(rows: list[dict], title: str, path: Path) -> None:
 def judge(rows: list[dict]) -> bool:
     """Each workload has a target of its own, and the dense row kernels have two together."""
     results = [report(row["title"], row["ratio"], row["target"]) for row in rows]
+    results += [
+        report(f"{row['title']}, as a torch_op / in Relax", row["traced"] / row["ours"], 1.03)
+        for row in rows
+        if row["traced"]
+    ]
     if dense := [row for row in rows if row["family"] == "rows" and not row["by_aten"]]:
         mean = statistics.geometric_mean(row["ratio"] for row in dense)
         results.append(report("the dense rows' geometric mean", mean, 0.95))
@@ -153,13 +172,16 @@ def main() -> bool:
         source, target = torch.randn(2, 2**27, device="cuda").unbind()
         bandwidth = 2 * source.nbytes / kernel_time(lambda: target.copy_(source))
         print(f"{hardware()}; a copy moves {bandwidth / 1e6:.2f} TB/s. Times in µs.")
-        print("| Workload | Ours | Eager | Inductor | Special | TVM's default | Floor | Ours / best |")
-        print("|---" * 8 + "|")
+        print(
+            "| Workload | Ours | As a torch_op | Eager | Inductor | Special | TVM's default | Floor | Ours / best |"
+        )
+        print("|---" * 9 + "|")
         rows = []
         for number in numbers:
             rows.append(row := measure(number, folder, bandwidth))
             times = (
-                "-" if row[key] is None else f"{row[key]:.1f}" for key in ("ours", *PEERS, "TVM", "floor")
+                "-" if row[key] is None else f"{row[key]:.1f}"
+                for key in ("ours", "traced", *PEERS, "TVM", "floor")
             )
             title = row["title"] + " (ATen)" * row["by_aten"]
             print(f"| {title} | {' | '.join(times)} | {row['ratio']:.2f} |", flush=True)

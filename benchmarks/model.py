@@ -32,11 +32,13 @@ def decoder(model, run):
     """A function that decodes one token after a prompt of 128."""
     prompt = torch.randint(1000, (1, 129), device="cuda")
     cache = torch.no_grad()(model)(prompt[:, :-1], use_cache=True).past_key_values
+    prompts = [(layer.keys, layer.values) for layer in cache.layers]
 
     @torch.no_grad()
     def step():
         run(prompt[:, -1:], past_key_values=cache, use_cache=True)
-        cache.crop(-1)
+        for layer, (keys, values) in zip(cache.layers, prompts, strict=True):
+            layer.keys, layer.values = keys, values
 
     return step
 

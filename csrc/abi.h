@@ -2,7 +2,8 @@
  * one library serves every torch build.
  *
  * A library exports `tto_main`, a tvm-ffi function over the op's arguments, outputs and scratch,
- * and `tto_services`, which the runtime fills in when it loads the library. Bundles hold such
+ * and `tto_services`, which the runtime fills in when it loads the library. One that also exports
+ * `tto_only_uses_services` is called without tvm-ffi's stream and allocator being set. Bundles hold such
  * libraries, so no struct here may change: a new service needs a new table. */
 #ifndef TTO_ABI_H_
 #define TTO_ABI_H_

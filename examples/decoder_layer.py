@@ -29,7 +29,8 @@ def layer(x: Tensor, weights: list[Tensor], cos: Tensor, sin: Tensor, eps: float
     return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
 
 
-decoder_layer = tto.torch_op("examples::decoder_layer", layer)
+# The weights' sizes never change, and it is traced sooner with numbers for them than with symbols.
+decoder_layer = tto.torch_op("examples::decoder_layer", layer, specialize="weights")
 
 
 def weights_of(module: torch.nn.Module) -> list[Tensor]:

@@ -66,10 +66,9 @@ def torch_op(
     """
 
     def frontend(source: Any) -> tuple[Schema, Recipe]:
-        schema = read_schema(source, strings(mutates_args, "mutates_args"))
-        settings = Settings(
-            strings(specialize, "specialize"), bool(fast_math), tuned if tune else Settings.finish
-        )
+        fixed = strings(specialize, "specialize")
+        schema = read_schema(source, strings(mutates_args, "mutates_args"), fixed)
+        settings = Settings(fixed, bool(fast_math), tuned if tune else Settings.finish)
         return schema, TracedFunction(
             source, schema, settings, digest(getattr(source, "__code__", None), bool(tune))
         )

@@ -64,6 +64,7 @@ struct Variant {
   std::vector<Expression> guards;
   std::vector<Number> supplies;  // for each output, whether the library allocates it
   TVMFFISafeCallType entry = nullptr;
+  bool uses_ffi = true;  // for its stream or its allocator
   std::atomic<Variant*> next{nullptr};
 };
 

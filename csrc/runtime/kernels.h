@@ -28,8 +28,9 @@ class Backend {
     c10::OptionalDeviceGuard guard;
     if (frame.device.is_cuda()) {
       TORCH_CHECK(frame.device.index() < TTO_MAX_DEVICES, "ops run on the first 64 GPUs only");
-      guard.reset_device(frame.device);
-      frame.stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(frame.device).native_handle();
+      const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
+      if (cuda.getDevice() != frame.device) guard.reset_device(frame.device);  // Even an idle guard asks CUDA twice.
+      frame.stream = cuda.getStream(frame.device).native_handle();
       Driver::get().ensure_context(frame.device.index());
     }
     if (signature_.mutates) begin_mutation(frame);
@@ -112,7 +113,7 @@ class Backend {
     for (size_t i = 0; i < operands.size(); ++i) describe(frame, i, operands[i]);
     frame.call.values = frame.values.data();
     TVMFFIAny result{};
-    const Environment environment(frame);
+    const Environment environment(frame, variant.uses_ffi);
     if (variant.entry(&frame.call, operands.data(), operands.size(), &result)) raise(frame);
     if (result.type_index >= kTVMFFIStaticObjectBegin) TVMFFIObjectDecRef(result.v_obj);
     for (int i = signature_.num_arguments; i < signature_.num_arguments + signature_.num_outputs; ++i)

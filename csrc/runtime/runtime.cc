@@ -88,6 +88,7 @@ void* tto_install(tto::Signature* signature, const char* description, const char
     tto::Tokens tokens(description);
     auto* variant = new tto::Variant(tokens);
     variant->entry = reinterpret_cast<TVMFFISafeCallType>(dlsym(library, "tto_main"));
+    variant->uses_ffi = !dlsym(library, "tto_only_uses_services");
     signature->add(variant);
     return variant;
   });

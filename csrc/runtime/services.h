@@ -135,24 +135,27 @@ inline int allocate_managed(DLTensor* prototype, DLManagedTensorVersioned** out,
 
 constexpr TtoServices kServices{launch, allocate, constant, release, call, allocate_workspace, free_workspace};
 
-// For the length of a call, points the services and tvm-ffi's environment at this frame.
+// For the length of a call, points the services at this frame, and tvm-ffi's environment if the library may read it.
 class Environment {
  public:
-  explicit Environment(Frame& frame) : device_(to_dlpack(frame.device)), outer_(current_frame) {
-    current_frame = &frame;
+  Environment(Frame& frame, bool with_ffi) : with_ffi_(with_ffi), outer_(std::exchange(current_frame, &frame)) {
+    if (!with_ffi_) return;
+    device_ = to_dlpack(frame.device);
     TVMFFIEnvSetStream(device_.device_type, device_.device_id, frame.stream, &stream_);
     TVMFFIEnvSetDLPackManagedTensorAllocator(allocate_managed, 0, &allocator_);
   }
 
   ~Environment() {
+    current_frame = outer_;
+    if (!with_ffi_) return;
     TVMFFIEnvSetDLPackManagedTensorAllocator(allocator_, 0, nullptr);
     TVMFFIEnvSetStream(device_.device_type, device_.device_id, stream_, nullptr);
-    current_frame = outer_;
   }
 
  private:
-  DLDevice device_;
+  bool with_ffi_;
   Frame* outer_;
+  DLDevice device_{};
   void* stream_ = nullptr;
   DLPackManagedTensorAllocator allocator_ = nullptr;
 };

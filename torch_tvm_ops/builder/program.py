@@ -72,6 +72,7 @@ class Program:
     declarations: list[str] = field(default_factory=list)
     body: list[str] = field(default_factory=list)
     blobs: list[bytes | memoryview] = field(default_factory=list)
+    _calls_functions: bool = False  # compiled ones, which may use tvm-ffi's environment
     _locals: dict[str, str] = field(default_factory=dict)  # the variable that holds each piece of C
     # For `Build.explain()`. A note is a sentence, such as why the op is slower than it might be.
     # It may give a size with `explanation.shown`.
@@ -193,6 +194,7 @@ class Program:
 
     def call(self, symbol: str, operands: Sequence[str]) -> None:
         """Calls a tvm-ffi function in the latest of the objects. Each operand is a TVMFFIAny."""
+        self._calls_functions = True
         launches, self._stub_actions = self._stub_actions, []
         launches += [explanation.own_launch(*kernel) for kernel in cubin.kernels(self.objects[-1]).items()]
         title = f"call {symbol.removeprefix('__tvm_ffi_')}, a host function that runs as it is written"
@@ -222,7 +224,8 @@ class Program:
             "TTO_EXPORT int tto_main(void* handle, const TVMFFIAny* args, int32_t count, TVMFFIAny* result)"
         )
         body = (f"  {line}" for line in ("TtoCall* call = handle;", *self.body, "return 0;"))
-        return "\n".join(['#include "library.h"', *self.declarations, f"{header} {{", *body, "}\n"])
+        marks = [] if self._calls_functions else ["TTO_EXPORT const char tto_only_uses_services = 1;"]
+        return "\n".join(['#include "library.h"', *marks, *self.declarations, f"{header} {{", *body, "}\n"])
 
     def source(self) -> str:
         """For `Build.source`: the host code, then the kernels. An op that only calls torch has none."""

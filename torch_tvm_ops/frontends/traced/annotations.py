@@ -26,7 +26,7 @@ _TAKEN = (
 )
 
 
-def read_schema(function: Callable[..., Any], mutates: Iterable[str]) -> Schema:
+def read_schema(function: Callable[..., Any], mutates: Iterable[str], specialize: Iterable[str]) -> Schema:
     try:
         header = inspect.signature(function, eval_str=True)
     except (TypeError, ValueError, NameError, AttributeError) as error:
@@ -41,6 +41,8 @@ def read_schema(function: Callable[..., Any], mutates: Iterable[str]) -> Schema:
     schema = Schema(parameters, _returns(header.return_annotation), tuple(mutates), is_traced=True)
     if strangers := [name for name in schema.mutates if name not in schema.inputs]:
         raise DefinitionError(f"mutates_args has {strangers[0]!r}, which is not one of its tensor parameters")
+    if strangers := [name for name in specialize if name not in schema.names]:
+        raise DefinitionError(f"specialize has {strangers[0]!r}, which is not one of its parameters")
     return schema
 
 

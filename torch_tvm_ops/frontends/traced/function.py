@@ -8,7 +8,6 @@ import torch
 
 from torch_tvm_ops.builder.family import Traces
 from torch_tvm_ops.builder.recipe import Recipe
-from torch_tvm_ops.errors import DefinitionError
 from torch_tvm_ops.spec.arrangement import spread
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.schema import Argument, Schema, TensorKind
@@ -27,7 +26,7 @@ PACKED = Schema(
 
 @dataclass(frozen=True)
 class Settings:
-    specialize: Collection[str] = ()
+    specialize: Collection[str] = ()  # parameters, or single leaves
     fast_math: bool = False
     finish: Callable[[Recipe], Recipe] = lambda recipe: recipe  # for each trace's, as `tune=True` needs
 
@@ -41,8 +40,6 @@ class TracedFunction(Traces):
         differentiated: Callable[..., Any] | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        if strangers := [name for name in settings.specialize if name not in schema.names]:
-            raise DefinitionError(f"specialize has {strangers[0]!r}, which is not one of its parameters")
         self.function, self.differentiated = function, differentiated or function
         self.signature, self.settings = schema, settings
         self.fingerprint = digest(fingerprint, repr(schema), sorted(settings.specialize), settings.fast_math)

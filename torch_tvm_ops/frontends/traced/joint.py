@@ -81,7 +81,7 @@ def differentiate(
         # Computed again after a change, a shared output would take every argument, and draw anew.
         saves = graph.choose_saves(shares_outputs and not graph.is_random and not graph.unread)
         content = digest(content, repr(signature), repr(saves), function.fingerprint)
-        settings = replace(function.settings, specialize=())
+        settings = replace(function.settings, specialize=graph.static_tensors())
         return Halves(
             signature,
             tuple(reached),
@@ -134,6 +134,15 @@ class _Joint:
             position = len(self.results) - 1 - self.results[::-1].index(node)
             values.append(SavedValue(node.name, TensorType(name_of(node.meta["val"].dtype), ()), position))
         return Saves(self.unread, tuple(values))
+
+    def static_tensors(self) -> list[str]:
+        """Those of the packed leaves that have no symbols here, and so are faster to trace without."""
+        fakes = filter(torch.is_tensor, self._leaves.values())
+        return [
+            f"tensors_{i}"
+            for i, x in enumerate(fakes)
+            if all(type(n) is int for n in (*x.shape, *x.stride()))
+        ]
 
     def _unpacked(
         self, tensors: Sequence[Any], ints: Sequence[Any], floats: Sequence[Any]

@@ -157,7 +157,11 @@ class Call:
                 examples[name] = given if isinstance(given, torch.dtype) else plain
 
         def leaves_of(parameters: Collection[str]) -> set[str]:
-            return {leaf for leaf, parameter in self.leaves.parameters.items() if parameter in parameters}
+            return {
+                leaf
+                for leaf, parameter in self.leaves.parameters.items()
+                if {leaf, parameter} & {*parameters}
+            }
 
         mutable, specialized = leaves_of(self.schema.mutates), leaves_of(specialize)
         return Request(self.name, self.leaves, examples, mutable, specialized, self.traced_on, others)

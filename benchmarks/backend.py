@@ -1,0 +1,104 @@
+"""SmolLM2-135M's architecture under `backend="tvm_ops"`, beside Inductor's default mode and `reduce-overhead`.
+
+Each first call is timed in a process of its own, with empty caches: for us, that includes the C++ runtime.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from examples.llama_ops import random_model
+from torch_tvm_ops.pytorch.traced.backend import compile_graph
+
+from .model import STEPS, decoder, gap, trainer
+from .timing import hardware, report, synchronize, wall_times
+
+CONTENDERS = {
+    "tvm_ops": {"backend": "tvm_ops"},
+    "Inductor": {},
+    "reduce-overhead": {"mode": "reduce-overhead"},
+}
+PARTS = {"decode": decoder, "train": trainer}
+
+
+def use_caches(folder: Path) -> None:
+    for variable in ("TORCH_TVM_OPS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[variable] = str(folder / variable)
+
+
+def step_of(part: str, contender: str, layers: int):
+    if "tvm_ops" not in torch.compiler.list_backends():  # The package is not installed, but run from a checkout.
+        torch._dynamo.register_backend(compile_graph, "tvm_ops")
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = random_model(layers).bfloat16()
+    step = PARTS[part](model, torch.compile(model, dynamic=False, **CONTENDERS[contender]))
+
+    def marked():
+        torch.compiler.cudagraph_mark_step_begin()
+        return step()
+
+    return marked if contender == "reduce-overhead" else step
+
+
+def first_call(part: str, contender: str, layers: int, folder: Path) -> float:
+    use_caches(folder)
+    step, start = step_of(part, contender, layers), time.perf_counter()
+    step()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def later_calls(part: str, layers: int, folder: Path) -> tuple[dict[str, float], float]:
+    """Microseconds for a step of each, and how far our losses are from Inductor's."""
+    use_caches(folder)
+    steps = {contender: step_of(part, contender, layers) for contender in CONTENDERS}
+    losses = {name: [copy.deepcopy(step()) for _ in range(STEPS)] for name, step in steps.items()}
+    drift = gap(*(torch.stack(losses[name]) for name in ("tvm_ops", "Inductor"))) if part == "train" else 0
+    return wall_times(steps, calls=2, rounds=41), drift
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=PARTS, help="run only this")
+    parser.add_argument("--layers", type=int, default=30)
+    options, results = parser.parse_args(), []
+    for part in [options.part] if options.part else PARTS:
+        with tempfile.TemporaryDirectory() as name:
+            first = {
+                c: in_new_process(first_call, part, c, options.layers, Path(name))
+                for c in ("tvm_ops", "Inductor")
+            }
+            times, drift = in_new_process(later_calls, part, options.layers, Path(name))
+        print(f"{hardware()}: {part}\n| Back end | First call, s | A step, ms |\n|---|---|---|")
+        for contender, cost in times.items():
+            print(
+                f"| {contender} | {f'{first[contender]:.1f}' if contender in first else '-'} | {cost / 1e3:.2f} |"
+            )
+        speed, target = times["Inductor"] / times["tvm_ops"], 1.3 if part == "decode" else 1.0
+        results.append(report(f"{part}, speed over Inductor's", speed, at_least=target))
+        results.append(
+            report(
+                f"{part}, how much sooner the first call is", first["Inductor"] / first["tvm_ops"], at_least=3
+            )
+        )
+        if part == "train":
+            print(f"largest relative gap in the losses: {drift:.3f}")
+    return all(results)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
