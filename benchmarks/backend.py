@@ -1,4 +1,5 @@
-"""SmolLM2-135M's architecture under `backend="tvm_ops"`, beside Inductor's default mode and `reduce-overhead`.
+"""SmolLM2-135M's architecture under `backend="tvm_ops"`, beside Inductor's default mode and
+`reduce-overhead`.
 
 Each first call is timed in a process of its own, with empty caches: for us, that includes the C++ runtime.
 """
@@ -35,7 +36,9 @@ def use_caches(folder: Path) -> None:
 
 
 def step_of(part: str, contender: str, layers: int):
-    if "tvm_ops" not in torch.compiler.list_backends():  # The package is not installed, but run from a checkout.
+    if (
+        "tvm_ops" not in torch.compiler.list_backends()
+    ):  # The package is not installed, but run from a checkout.
         torch._dynamo.register_backend(compile_graph, "tvm_ops")
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -85,9 +88,8 @@ def main() -> bool:
             times, drift = in_new_process(later_calls, part, options.layers, Path(name))
         print(f"{hardware()}: {part}\n| Back end | First call, s | A step, ms |\n|---|---|---|")
         for contender, cost in times.items():
-            print(
-                f"| {contender} | {f'{first[contender]:.1f}' if contender in first else '-'} | {cost / 1e3:.2f} |"
-            )
+            seconds = f"{first[contender]:.1f}" if contender in first else "-"
+            print(f"| {contender} | {seconds} | {cost / 1e3:.2f} |")
         speed, target = times["Inductor"] / times["tvm_ops"], 1.3 if part == "decode" else 1.0
         results.append(report(f"{part}, speed over Inductor's", speed, at_least=target))
         results.append(

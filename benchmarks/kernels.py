@@ -173,7 +173,8 @@ def main() -> bool:
         bandwidth = 2 * source.nbytes / kernel_time(lambda: target.copy_(source))
         print(f"{hardware()}; a copy moves {bandwidth / 1e6:.2f} TB/s. Times in µs.")
         print(
-            "| Workload | Ours | As a torch_op | Eager | Inductor | Special | TVM's default | Floor | Ours / best |"
+            "| Workload | Ours | As a torch_op | Eager | Inductor | Special | TVM's default | Floor "
+            "| Ours / best |"
         )
         print("|---" * 9 + "|")
         rows = []

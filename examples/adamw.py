@@ -1,5 +1,5 @@
-"""AdamW over all of a model's parameters as one op. The step and the rate are read at each call, and so take no
-new build. Each parameter gets one kernel, and those of one rank share their code."""
+"""AdamW over all of a model's parameters as one op. The step and the rate are read at each call, and so take
+no new build. Each parameter gets one kernel, and those of one rank share their code."""
 
 import math
 

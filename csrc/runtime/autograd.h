@@ -11,19 +11,6 @@
 #include "frame.h"
 #include "leaves.h"
 
-// The node stands on C++ classes that torch changes freely. Under a release that it does not compile
-// with, builder/runtime.py leaves it out, and Python records every derived gradient.
-#ifndef TTO_WITHOUT_NODE
-#include "gradient.h"
-#else
-namespace tto {
-struct DerivedBackward {
-  static constexpr bool kIsBuilt = false;
-  static void record(const DerivedGradient&, c10::ArrayRef<c10::IValue>, c10::ArrayRef<c10::IValue>) {}
-};
-}  // namespace tto
-#endif
-
 namespace tto {
 
 class AutogradKernel final : public c10::OperatorKernel {
@@ -81,7 +68,7 @@ class AutogradKernel final : public c10::OperatorKernel {
     }
     const c10::ArrayRef<c10::IValue> results = torch::jit::last(*stack, stack->size() - base);
     if (recorder) return record_in_python(*recorder, given, results);
-    DerivedBackward::record(*derived, given, results);
+    record_derived(*derived, given, results);
     stack->resize(base + derived->num_outputs);
   }
 
@@ -99,7 +86,7 @@ class AutogradKernel final : public c10::OperatorKernel {
         const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset);
         call_packed(*derived->forward, results);
       }
-      DerivedBackward::record(*derived, given, results);
+      record_derived(*derived, given, results);
       stack->resize(leaves.base());
       stack->insert(stack->end(), results.begin(), results.begin() + derived->num_outputs);
       return leaves.group_results(*signature);
@@ -134,7 +121,7 @@ class AutogradKernel final : public c10::OperatorKernel {
   }
 
   static const DerivedGradient* find(Signature& signature, const c10::IValue* arguments) {
-    if (!DerivedBackward::kIsBuilt) return nullptr;
+    if (!record_derived) return nullptr;
     for (const DerivedGradient* gradient = signature.gradients; gradient; gradient = gradient->next) {
       if (!gradient->may_serve(arguments)) continue;
       // The op checks the sizes anyway. Another in its place would too, but under its own name.

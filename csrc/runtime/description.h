@@ -109,6 +109,11 @@ struct DerivedGradient {
   const DerivedGradient* next = nullptr;
 };
 
+// Makes a node the history of a call's results. It is null in a runtime with no node: see gradient.cc.
+using Recorder = void (*)(const DerivedGradient&, c10::ArrayRef<c10::IValue> arguments,
+                          c10::ArrayRef<c10::IValue> results);
+extern const Recorder record_derived;
+
 struct Signature {
   explicit Signature(Tokens& t, const char* title)
       : title(title), num_arguments(t.next()), num_outputs(t.next()), num_values(t.next()),

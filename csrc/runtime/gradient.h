@@ -31,8 +31,6 @@ class DerivedBackward final : public torch::autograd::Node {
   };
 
  public:
-  static constexpr bool kIsBuilt = true;
-
   // Makes a node the history of a call's results, which are those of `gradient.forward` if there is one.
   static void record(const DerivedGradient& gradient, c10::ArrayRef<c10::IValue> arguments,
                      c10::ArrayRef<c10::IValue> results) {

@@ -1,4 +1,4 @@
-// The runtime's one translation unit, and the C functions through which builder/runtime.py drives it.
+// All of the runtime but its autograd node, and the C functions through which builder/runtime.py drives it.
 #include <torch/library.h>
 
 #include "attention.h"

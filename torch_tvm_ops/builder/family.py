@@ -72,7 +72,8 @@ class Split:
 
 
 class Traces(Family):
-    """The recipe of a traced op. A member serves the calls that pass its guards, and so is found by trying."""
+    """The recipe of a traced op. A member serves the calls that pass its guards, and so is found by
+    trying."""
 
     is_open_ended = True
 

@@ -10,6 +10,7 @@ import functools
 import os
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,19 +80,30 @@ def _build(folder: Path) -> dict[str, Any]:
             "To do without a compiler, run `python -m torch_tvm_ops prebuild` where there is one "
             "and keep its cache, or load a bundle that was saved under this torch build"
         ) from None
-    command += ["-shared", "-s", "-fvisibility=hidden", "-o", RUNTIME]
-    command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    command += ["-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     command += ["-isystem", root / "include", "-isystem", ffi / "include"]
-    command += [locate.CSRC / "runtime/runtime.cc", f"-L{root / 'lib'}", f"-L{ffi / 'lib'}"]
     process.announce(f"building the C++ runtime for torch {torch.__version__}; this happens once")
-    command += ["-lc10", "-ltorch_cpu", "-ltvm_ffi", "-ldl", "-Wl,-z,defs"]
-    try:
-        process.run(command, folder, "the C++ runtime")
-    except CompileError:  # See csrc/runtime/autograd.h. Any other cause stops this too.
-        process.run([*command, "-DTTO_WITHOUT_NODE"], folder, "the C++ runtime")
+
+    def compile_part(name: str, *flags: str) -> None:
+        process.run([*command, *flags, "-c", locate.CSRC / f"runtime/{name}.cc"], folder, "the C++ runtime")
+
+    with ThreadPoolExecutor(1) as pool:
+        node = pool.submit(compile_part, "gradient")
+        compile_part("runtime")
+    if isinstance(node.exception(), CompileError):
+        compile_part("gradient", "-DTTO_WITHOUT_NODE")
         process.announce(
             f"our autograd node does not build with torch {torch.__version__}; it will run in Python"
         )
+    objects = [folder / "runtime.o", folder / "gradient.o"]
+    libraries = [f"-L{root / 'lib'}", f"-L{ffi / 'lib'}", "-lc10", "-ltorch_cpu", "-ltvm_ffi", "-ldl"]
+    process.run(
+        [*command, "-shared", "-s", "-o", RUNTIME, *objects, *libraries, "-Wl,-z,defs"],
+        folder,
+        "the C++ runtime",
+    )
+    for file in objects:
+        file.unlink()
     return {"torch": locate.torch_build()}
 
 

@@ -124,8 +124,8 @@ def _owner(stored: StoredOp | StoredTracedOp, caller: str) -> str:
 
 
 def _register_traced(ops: dict[str, StoredTracedOp], name: str, files: Files, owner: str) -> Op:
-    """The halves of its gradients are named for their code, and so stay apart from those of any other bundle or
-    function, whose backward may be yet to run."""
+    """The halves of its gradients are named for their code, and so stay apart from those of any other bundle
+    or function, whose backward may be yet to run."""
 
     def half(stored_name: str) -> str:
         stored = ops[stored_name]

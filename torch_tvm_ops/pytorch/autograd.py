@@ -118,7 +118,8 @@ class Gradient:
 
     @cached_property
     def _function(self) -> Any:
-        """Its forward only takes up `recording.result`. An argument for that would show in `needs_input_grad`."""
+        """Its forward only takes up `recording.result`. An argument for that would show in
+        `needs_input_grad`."""
         (registered, setup_context), name = self.rules, self._op.name
         count = len(self._op.schema.parameters)
 

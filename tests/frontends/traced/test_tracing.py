@@ -89,6 +89,7 @@ def test_results_have_eagers_strides_and_share_no_memory(name, device):
         return (
             y,
             y,
+            *[x.sort().values] * 2,
             y.permute(3, 1, 0, 2),
             y[..., ::2],
             y.sum(0).expand(2, -1, -1, -1),

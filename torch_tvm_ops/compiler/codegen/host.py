@@ -222,7 +222,7 @@ class Host:
             literal = "".join(f"\\{byte:03o}" for byte in text)
             return f'{{{kind}, {len(text)}, 0, 0, (const int64_t*)"{literal}"}}'
         if isinstance(argument, complex):
-            return f"{{TTO_COMPLEX, 0, (int64_t){reals.bits(argument.imag) % 2**64}ULL, {c_double(argument.real)}}}"
+            return f"{{TTO_COMPLEX, 0, {_literal(reals.bits(argument.imag))}, {c_double(argument.real)}}}"
         kind, value = self._number(argument)
         return f"{{TTO_FLOAT, 0, 0, {value}}}" if kind == "float" else f"{{TTO_{kind.upper()}, 0, {value}}}"
 
@@ -236,7 +236,7 @@ class Host:
         if isinstance(value, float):
             return "float", c_double(value)
         if isinstance(value, int):
-            return type(value).__name__, f"(int64_t){value % 2**64}ULL"
+            return type(value).__name__, _literal(value)
         if dtypes.is_float(value.dtype):
             return "float", self._program.real(value.attr)
         code = self._integer(value) if value.dtype == INDEX else self._program.integer(value.attr)
@@ -257,12 +257,17 @@ class Host:
         return f"{{.type_index = kTVMFFIDLTensorPtr, .v_ptr = &(DLTensor){{{described}}}}}"
 
 
+def _literal(value: int) -> str:
+    return f"(int64_t){value % 2**64}ULL"
+
+
 def _is_size(value: object) -> bool:
     return isinstance(value, Node) and value.dtype == INDEX
 
 
 def _describe(argument: Any) -> Any:
-    """An argument as JSON: a tensor's type, a number, an expression's text, a list, or a string in an object."""
+    """An argument as JSON: a tensor's type, a number, an expression's text, a list, or a string in an
+    object."""
     if isinstance(argument, Tensor | View):
         dtype = argument.base.dtype if isinstance(argument, View) else argument.dtype
         return {"dtype": dtype, "shape": [expr.text(index.to_expr(n)) for n in argument.shape]}

@@ -8,7 +8,8 @@ from typing import Literal, cast, get_args
 
 Leaf = Literal[
     "const",  # () [a bool, int or float, already rounded to the dtype]
-    "argument",  # () [its name]: a scalar argument of the op, as a value. For a float, or a formula of its bits.
+    # () [its name]: a scalar argument of the op, as a value. For a float, or a formula of its bits.
+    "argument",
 ]
 
 # Sizes and positions, of the dtype INDEX. Only index.py makes them, as it keeps them in normal form.

@@ -95,6 +95,8 @@ def _of_tensor(tensor: Tensor, sound: set[Node]) -> Faults:
     if isinstance(tensor, Scatter) and tensor.base.serial > tensor.serial:  # Inlining gives it its own copy.
         yield from (f"in its base, {fault}" for fault in _of_tensor(tensor.base, sound))
         sources = [*tensor.base.sources(), *sources[1:]]
+    if isinstance(tensor, Computed) and any(isinstance(s, Result) and s.is_opaque for s in sources):
+        yield "it reads an opaque result"
     if any(source.serial >= tensor.serial for source in sources):
         yield "it uses a tensor that is not defined before it"
 

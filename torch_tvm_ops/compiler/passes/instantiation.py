@@ -19,7 +19,8 @@ def can_instantiate(graph: Graph) -> bool:
 def instantiate(
     graph: Graph, tensors: Mapping[str, Tensor], scalars: Mapping[str, Node], size: Callable[[Expr], Node]
 ) -> list[Tensor]:
-    """The outputs. `tensors` and `scalars` are by name, and `size` gives a formula's value in the outer graph."""
+    """The outputs. `tensors` and `scalars` are by name, and `size` gives a formula's value in the outer
+    graph."""
     new: dict[Tensor, Tensor] = {graph.inputs[name]: tensor for name, tensor in tensors.items()}
     calls: dict[Call, Call] = {}
 

@@ -1,7 +1,8 @@
-"""Chooses what a forward saves for its backward: the fewest bytes from which the rest is cheap to compute again.
+"""Chooses what a forward saves for its backward: the fewest bytes from which the rest is cheap to compute
+again.
 
-That is a minimum cut. Each tensor is an edge as wide as its bytes, the source feeds all that cannot or should not be
-computed twice, and whatever the backward reads drains to the sink.
+That is a minimum cut. Each tensor is an edge as wide as its bytes, the source feeds all that cannot or should
+not be computed twice, and whatever the backward reads drains to the sink.
 """
 
 import math
@@ -19,7 +20,8 @@ from .steps import is_view
 aten = torch.ops.aten
 _MOVES = {aten._to_copy, aten.clone, aten.cat, aten.stack, aten.copy, aten.lift_fresh_copy, aten.masked_fill}
 _FILLS = {
-    aten.arange, aten.full, aten.ones, aten.zeros, aten.scalar_tensor, aten.full_like, aten.ones_like, aten.zeros_like,
+    aten.arange, aten.full, aten.ones, aten.zeros, aten.scalar_tensor, aten.full_like,
+    aten.ones_like, aten.zeros_like,
 }  # fmt: skip
 # With other strides than it was traced with, a tensor may have to be copied.
 _LENIENT = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}

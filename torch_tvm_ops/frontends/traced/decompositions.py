@@ -13,14 +13,16 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 aten = torch.ops.aten
 
 _ELEMENTWISE = """
-    celu deg2rad elu elu_backward frac gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward
-    hardswish hardswish_backward hardtanh hardtanh_backward heaviside isneginf isposinf leaky_relu_backward logit
-    log_sigmoid_backward mish mish_backward nan_to_num rad2deg sigmoid_backward silu_backward sinc softplus_backward
-    softshrink tanh_backward threshold threshold_backward xlogy _prelu_kernel native_dropout_backward
+    celu deg2rad elu elu_backward frac gelu_backward glu glu_backward hardshrink hardsigmoid
+    hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward heaviside isneginf isposinf
+    leaky_relu_backward logit log_sigmoid_backward mish mish_backward nan_to_num rad2deg sigmoid_backward
+    silu_backward sinc softplus_backward softshrink tanh_backward threshold threshold_backward xlogy
+    _prelu_kernel native_dropout_backward
 """
 _LOSSES = """
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward
-    mse_loss mse_loss_backward nll_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
+    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss
+    huber_loss_backward mse_loss mse_loss_backward nll_loss_backward smooth_l1_loss smooth_l1_loss_backward
+    soft_margin_loss
 """
 _REDUCTIONS = """
     _log_softmax_backward_data _softmax_backward_data _fused_rms_norm_backward native_layer_norm_backward
@@ -28,8 +30,8 @@ _REDUCTIONS = """
 """
 _MOVES = "roll rot90 select_backward slice_backward diagonal_backward pixel_shuffle pixel_unshuffle"
 _FOR_EACH = """
-    abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum mul neg pow reciprocal rsqrt
-    sigmoid sign sqrt sub tanh
+    abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum mul neg pow reciprocal
+    rsqrt sigmoid sign sqrt sub tanh
 """
 
 

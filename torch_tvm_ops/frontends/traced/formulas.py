@@ -15,11 +15,12 @@ TYPICAL_SIZE = 1024  # stands for a size from data where only an order or a cost
 
 _ONE, _MINUS_ONE = reals.bits(1.0), reals.bits(-1.0)
 _ON_INTEGERS = {
-    "Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "CeilDiv": "ceildiv", "Mod": "%", "PythonMod": "%",
-    "Min": "min", "Max": "max", "And": "and", "Or": "or",
+    "Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "CeilDiv": "ceildiv", "Mod": "%",
+    "PythonMod": "%", "Min": "min", "Max": "max", "And": "and", "Or": "or",
 }  # fmt: skip
 _ON_FLOATS = {
-    "Add": "real_add", "Mul": "real_mul", "FloatTrueDiv": "real_div", "FloatPow": "real_pow", "Pow": "real_pow",
+    "Add": "real_add", "Mul": "real_mul", "FloatTrueDiv": "real_div", "FloatPow": "real_pow",
+    "Pow": "real_pow",
 }  # fmt: skip
 
 

@@ -32,8 +32,8 @@ class Settings:
 
 
 class TracedFunction(Traces):
-    """`differentiated` stands in for `function` where a gradient is traced. A backward reads saved values, but
-    is differentiated as a function of the forward's arguments."""
+    """`differentiated` stands in for `function` where a gradient is traced. A backward reads saved values,
+    but is differentiated as a function of the forward's arguments."""
 
     def __init__(
         self, function: Callable[..., Any], schema: Schema, settings: Settings, fingerprint: str,

@@ -20,8 +20,8 @@ _KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.dtype: "int"}
 
 
 class Header:
-    """Names the symbols of a graph's inputs: x_0 for the first size of x. `inputs` has a fake tensor or a number
-    for each leaf, and `dense` the tensors that are contiguous and aligned."""
+    """Names the symbols of a graph's inputs: x_0 for the first size of x. `inputs` has a fake tensor or a
+    number for each leaf, and `dense` the tensors that are contiguous and aligned."""
 
     def __init__(self, inputs: Mapping[str, Any], dense: Iterable[str], device: torch.device) -> None:
         self.formulas, self._inputs, self._dense, self._device = Formulas(), inputs, set(dense), device
@@ -105,7 +105,8 @@ class Header:
 
 
 def as_returned(output: Value, inputs: Iterable[Value]) -> Value:
-    """A view of an argument is copied as `clone` copies it. So is one with gaps whose size depends on data."""
+    """A view of an argument is copied as `clone` copies it. So is one with gaps whose size depends on
+    data."""
     is_copied = (output.base or output) in inputs or is_measured([*output.shape, *output.strides])
     if output.is_dense or not is_copied:
         return output

@@ -1,4 +1,5 @@
-"""The gradient of a traced function. torch's autograd is traced through it, and the joint graph is cut in two.
+"""The gradient of a traced function. torch's autograd is traced through it, and the joint graph is cut in
+two.
 
 Each half is a function again, and so becomes a traced op. Both take their arguments packed by kind:
 
@@ -42,7 +43,8 @@ class Halves:
 def differentiate(
     function: TracedFunction, request: Request, wanted: Sequence[str], shares_outputs: bool
 ) -> Halves:
-    """Unless it `shares_outputs` with the caller, who may change them, one that is needed is saved as a copy."""
+    """Unless it `shares_outputs` with the caller, who may change them, one that is needed is saved as a
+    copy."""
     rebuild, names, groups = request.leaves.rebuilder(), list(request.examples), tuple[int, ...]()
     places, seeded, reached = [*map(names.index, wanted)], list[int](), list[str]()
 
@@ -106,7 +108,8 @@ class _Joint:
     def __init__(
         self, captured: Captured, seeded: list[int], count: int, source: Flat, differentiated: list[int]
     ) -> None:
-        """`seeded` has the outputs that have a gradient, and `differentiated` the `count` leaves that get one."""
+        """`seeded` has the outputs that have a gradient, and `differentiated` the `count` leaves that get
+        one."""
         self._module, self._source = captured.module, source
         self._seeded, self._differentiated = list(seeded), differentiated
         self._leaves = captured.stand_ins.values

@@ -1,4 +1,5 @@
-"""Takes a trace's steps to a graph. A step goes to its rule if it has one, and else becomes a call of torch's."""
+"""Takes a trace's steps to a graph. A step goes to its rule if it has one, and else becomes a call of
+torch's."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -12,11 +13,11 @@ from torch_tvm_ops.compiler.ir.node import Node
 from torch_tvm_ops.compiler.ir.tensor import (
     OWN_DEVICE,
     Call,
+    Constant,
     Effect,
     Graph,
     Input,
     Map,
-    Result,
     Scatter,
     Tensor,
     View,
@@ -198,7 +199,8 @@ class Lowering:
         return self._signature.arrangement.device_type
 
     def _moved(self, constant: Value) -> Any:
-        """A constant is kept on the call's device, so one of another is sent there, which waits for the GPU."""
+        """A constant is kept on the call's device, so one of another is sent there, which waits for the
+        GPU."""
         arguments = [self._memory.window(constant), None, None, torch.device(constant.device)]
         moved = replace(constant, data=None)
         self._memory.set_result(moved, Call("aten::_to_copy", arguments))
@@ -219,23 +221,18 @@ class Lowering:
             self._keep(Call("aten::copy_", arguments))
 
     def _output(self, value: Value) -> Tensor:
+        """An operator's result that no kernel reads is handed on as it comes. All else is written as a
+        buffer."""
         memory, taken = self._memory, self.graph.outputs.values()
-        if not value.is_plain or (
-            not memory.is_in_kernels(value) and value.base is None and value.data is None
-        ):
-            if isinstance(result := memory.buffer(value), Result) and result not in taken:
-                return result
-            if not value.is_plain:
-                return memory.set_result(
-                    replace(value), Call("aten::clone", [self._argument(value, "", False)])
-                )
-        returned = as_returned(value, self._steps.inputs.values())
-        is_own = returned is value and value.base is None and value.is_dense
-        buffer = memory.buffer(value) if is_own else memory.laid_out(memory.tensor(value), returned)
-        if isinstance(buffer, Input):
-            buffer = memory.laid_out(buffer, returned)
-        is_free = (isinstance(buffer, Result) or buffer.expressions()) and buffer not in taken
-        return buffer if is_free else copy_of(buffer)
+        if (result := memory.opaque_result(value)) and result not in taken:
+            return result
+        if not value.is_plain:
+            clone = Call("aten::clone", [self._argument(value, "Tensor", False)])
+            return memory.set_result(replace(value), clone)
+        tensor, returned = memory.tensor(value), as_returned(value, self._steps.inputs.values())
+        has_own = value.base is None and value.is_dense and not isinstance(tensor, Input)
+        buffer = memory.buffer(value) if has_own else memory.laid_out(tensor, returned)
+        return copy_of(buffer) if isinstance(buffer, Input | Constant) or buffer in taken else buffer
 
     def _in_place(self, tensor: Tensor, argument: Input) -> Tensor:
         """Later steps read the new value from the argument, if that lies as they expect."""

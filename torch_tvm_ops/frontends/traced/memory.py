@@ -1,5 +1,5 @@
-"""Where a trace's tensors lie. A kernel of ours computes a view as it goes, but a torch operator, and the caller,
-must see each tensor with the strides that it has in eager.
+"""Where a trace's tensors lie. A kernel of ours computes a view as it goes, but a torch operator, and the
+caller, must see each tensor with the strides that it has in eager.
 
 So each tensor that is no view has a buffer: a contiguous tensor of the graph with its dimensions in eager's
 order. A call is given a window on that, and only then is the buffer stored.
@@ -71,8 +71,9 @@ class Memory:
             )
         return self._tensors[value]
 
-    def is_in_kernels(self, value: Value) -> bool:
-        return value in self._tensors
+    def opaque_result(self, value: Value) -> Result | None:
+        buffer = self._buffers.get(value)
+        return buffer if isinstance(buffer, Result) and buffer.is_opaque else None
 
     def window(self, value: Value) -> View:
         """For a call."""

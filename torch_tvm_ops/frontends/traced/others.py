@@ -22,7 +22,8 @@ class Callee:
 
 class Others(Protocol):
     def function(self, handle: Any) -> Callable[..., Any] | None:
-        """The function of the traced op that a packet or an overload stands for, if that is all there is to it."""
+        """The function of the traced op that a packet or an overload stands for, if that is all there is to
+        it."""
 
     def callee(self, name: str, arguments: Sequence[Any]) -> Callee | None:
         """None for an op that is not ours."""

@@ -117,8 +117,8 @@ def _warn_of_pins(function: TracedFunction, name: str, pins: dict[str, Any]) -> 
     for line, values in pins.items():
         if values not in seen[line] and len(seen[line]) == PINS_BEFORE_WARNING - 1:
             warnings.warn(
-                f"{name} has been built {PINS_BEFORE_WARNING} times, as this needs the value of a size or a scalar, "
-                f"and each new value takes another build:\n  {line}\n"
+                f"{name} has been built {PINS_BEFORE_WARNING} times, as this needs the value of a size or "
+                f"a scalar, and each new value takes another build:\n  {line}\n"
                 "Use torch's operators on it, or name its parameter in `specialize` if that is as meant.",
                 stacklevel=2,
             )

@@ -31,7 +31,10 @@ _BRANCH = (
 CAPTURED = (
     "it uses a tensor from outside the function, which would be frozen into the op; pass it as an argument"
 )
-_NO_SHAPES = "torch cannot tell the shapes of {}'s results without running it; give it a register_fake, or call it outside the op"  # fmt: skip
+_NO_SHAPES = (
+    "torch cannot tell the shapes of {}'s results without running it; give it a register_fake, or call it "
+    "outside the op"
+)
 _MEMORY = (
     "it reads a tensor's memory from Python, and a traced tensor has none; use torch's operators, or an Op"
 )
@@ -134,7 +137,8 @@ def storage(tensor: torch.Tensor) -> int:
 
 
 class WatchMethods(TorchFunctionMode):
-    """Sees what no operator does. Only the user's own offsets count: torch's formulas use ones that they traced."""
+    """Sees what no operator does. Only the user's own offsets count: torch's formulas use ones that they
+    traced."""
 
     def __init__(self, arguments: Iterable[torch.Tensor]) -> None:
         super().__init__()

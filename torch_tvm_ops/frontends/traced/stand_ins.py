@@ -1,7 +1,7 @@
 """What a function is given while it is traced: fake tensors and symbolic numbers, like one call's.
 
-Each size gets a symbol of its own, so two that are equal by chance stay apart. Sizes of 0 and 1 are constants,
-as they broadcast and squeeze unlike any other, and the symbols then stand for 2 or more.
+Each size gets a symbol of its own, so two that are equal by chance stay apart. Sizes of 0 and 1 are
+constants, as they broadcast and squeeze unlike any other, and the symbols then stand for 2 or more.
 """
 
 import itertools
@@ -84,7 +84,8 @@ class StandIns:
 
 
 def disguised(value: Any) -> Any:
-    """A symbolic argument that passes the user's `isinstance(k, int)`, as the real one would, but not torch's."""
+    """A symbolic argument that passes the user's `isinstance(k, int)`, as the real one would, but not
+    torch's."""
     return _DISGUISES[type(value)](value.node) if type(value) in _DISGUISES else value
 
 

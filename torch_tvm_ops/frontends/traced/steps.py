@@ -256,8 +256,9 @@ class Steps:
 
 
 def _unchanged(node: Node) -> Any:
-    """The operand that is the result of `x[:]` or of `x[:] = y`, which indexing by a later dimension leaves behind."""
-    operands = {aten.slice.Tensor: 1, aten.slice_scatter.default: 2}.get(node.target, 0)
+    """The operand that is the result of `x[:]` or of `x[:] = y`, which indexing by a later dimension leaves
+    behind."""
+    operands = (node.target is aten.slice.Tensor) + 2 * (node.target is aten.slice_scatter.default)
     if not operands or node.args[operands + 1 :] != (0, expr.INT64_MAX):
         return None
     same: Any = node.args[operands - 1]
@@ -273,7 +274,8 @@ def _order(shape: Sequence[Expr], strides: Sequence[Any]) -> tuple[int, ...]:
 
 
 def _is_dense(shape: Sequence[Any], strides: Sequence[Any], order: Sequence[int]) -> bool:
-    """For every call, and not by chance. torch writes max(n, 1) in a stride, which matters only if it is empty."""
+    """For every call, and not by chance. torch writes max(n, 1) in a stride, which matters only if it is
+    empty."""
 
     def formula(size: Any) -> Any:
         if not isinstance(size, torch.SymInt):

@@ -1,4 +1,5 @@
-"""`x[:, k]` for a symbolic k. torch's own indexing would take its value, and so cost a build for each position."""
+"""`x[:, k]` for a symbolic k. torch's own indexing would take its value, and so cost a build for each
+position."""
 
 from typing import Any
 

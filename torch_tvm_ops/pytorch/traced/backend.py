@@ -1,4 +1,5 @@
-"""`torch.compile(model, backend="tvm_ops")`. AOTAutograd gives a forward and a backward, and each becomes one traced op.
+"""`torch.compile(model, backend="tvm_ops")`. AOTAutograd gives a forward and a backward, and each becomes one
+traced op.
 
 Such a graph is traced already, and Dynamo guards it, so it is the op's first trace as it stands.
 """
@@ -89,8 +90,8 @@ def _as_one_op(module: GraphModule, settings: Settings) -> GraphModule:
 
 
 class _Splitter:
-    """An op returns only tensors that share no memory. So a few lines of Python stay around it, to pass on arguments,
-    to make views, and to turn tensors back into numbers."""
+    """An op returns only tensors that share no memory. So a few lines of Python stay around it, to pass on
+    arguments, to make views, and to turn tensors back into numbers."""
 
     def __init__(self, module: GraphModule) -> None:
         self._module, self._returned = module, list(module.graph.output_node().args[0])  # type: ignore[arg-type]

@@ -1,5 +1,5 @@
-"""The default vmap rule of a traced op: another op, whose function is `torch.vmap` of its own. Where torch has
-no way to batch that, or the op is from a bundle, it is a loop."""
+"""The default vmap rule of a traced op: another op, whose function is `torch.vmap` of its own. Where torch
+has no way to batch that, or the op is from a bundle, it is a loop."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -84,7 +84,8 @@ class Call:
         )
 
     def densified(self, signature: Signature) -> list[Any]:
-        """The arguments, with a copy of each that the signature takes only if it is contiguous and aligned."""
+        """The arguments, with a copy of each that the signature takes only if it is contiguous and
+        aligned."""
         leaves = dict(self.leaves.given)
         for name, plain in zip(leaves, self._plain, strict=True):
             declared = signature.inputs.get(name)
@@ -114,8 +115,8 @@ class Call:
         )
 
     def symbolic_binding(self, signature: Signature) -> Binding:
-        """For a call that matches. The trace's guards become those of a graph that is being compiled, but for any
-        on a size from data: that op will find the right trace when it runs."""
+        """For a call that matches. The trace's guards become those of a graph that is being compiled, but for
+        any on a size from data: that op will find the right trace when it runs."""
         binding = bind(self.name, replace(signature, requires=()), self.leaves.values, any_device=True)
         for name, declared in signature.inputs.items():
             if not declared.strided:

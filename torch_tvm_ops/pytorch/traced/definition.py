@@ -1,4 +1,5 @@
-"""The Python kernels of a traced op. Each finds the trace that a call fits, and makes one if there is none."""
+"""The Python kernels of a traced op. Each finds the trace that a call fits, and makes one if there is
+none."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

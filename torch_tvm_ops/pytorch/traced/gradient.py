@@ -1,5 +1,6 @@
 """A traced op's calls that need a gradient. As in pytorch/autograd.py, the C++ kernel records those on plain
-tensors once it has been told how, and an autograd.Function records the rest. Here that takes a call's leaves."""
+tensors once it has been told how, and an autograd.Function records the rest. Here that takes a call's
+leaves."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -193,8 +194,8 @@ def _set_up(setup_context: Callable[..., Any], ctx: Any, made: Call, output: Any
 def _run_registered(
     name: str, backward: Callable[..., Any], ctx: Any, grads: Sequence[Any]
 ) -> tuple[Any, ...]:
-    """It speaks of the op's arguments and results, and autograd of their leaves. The outline is the arguments,
-    with each leaf's number in its place."""
+    """It speaks of the op's arguments and results, and autograd of their leaves. The outline is the
+    arguments, with each leaf's number in its place."""
     (outline, groups), needs = ctx.tto_outline, ctx.needs_input_grad
 
     def is_needed(part: Any) -> Any:
@@ -214,6 +215,6 @@ def _run_registered(
             results[part] = grad
     if len(given) > len(outline) or any(need and leaf not in results for leaf, need in enumerate(needs)):
         raise RuntimeError(
-            f"the backward of {name} did not return one gradient for each of its {len(outline)} argument(s)"
+            f"the backward of {name} returned {len(given)} gradient(s) for {len(outline)} argument(s)"
         )
     return tuple(results.get(leaf) for leaf in range(len(needs)))

@@ -1,5 +1,5 @@
-"""The DTensor rule of a traced op. An argument keeps its sharding along a dimension whose slices the trace provably
-treats apart, as an optimizer's step or a norm's rows are. All else runs on replicas."""
+"""The DTensor rule of a traced op. An argument keeps its sharding along a dimension whose slices the trace
+provably treats apart, as an optimizer's step or a norm's rows are. All else runs on replicas."""
 
 import sys
 import weakref
@@ -54,8 +54,8 @@ def _run(op: Served, args: list[Any]) -> Any:
     for name, tensor in tensors.items():
         if leaves.parameters[name] in op.schema.mutates and list(tensor.placements) != placements(name):
             raise made.error(
-                f"argument {name!r} is mutated, so it must be replicated, or sharded along a dimension whose slices "
-                f"the function treats apart; its placements are {tensor.placements}"
+                f"argument {name!r} is mutated, so it must be replicated, or sharded along a dimension "
+                f"whose slices the function treats apart; its placements are {tensor.placements}"
             )
         local[name] = internals.local_tensor(tensor, placements(name))
     result = call(op.overload, op.schema, leaves.rebuilder()(list(local.values())))
@@ -72,8 +72,8 @@ def _run(op: Served, args: list[Any]) -> Any:
 
 
 def _free_dimensions(recipe: Any, binding: Binding, ranks: int) -> set[str]:
-    """The function is traced again for the shards, and must do there what it does for the whole. So no guard but
-    `>= 2` may name the dimension, and each shard must pass that one."""
+    """The function is traced again for the shards, and must do there what it does for the whole. So no guard
+    but `>= 2` may name the dimension, and each shard must pass that one."""
     signature = binding.signature
     if not hasattr(recipe, "independent_dimensions"):  # It is from a bundle.
         return set()
@@ -91,7 +91,8 @@ def _free_dimensions(recipe: Any, binding: Binding, ranks: int) -> set[str]:
 
 
 def _cut(tensors: dict[str, Any], shapes: dict[str, Any], free: set[str], axis: int) -> set[str]:
-    """The dimensions to shard along one axis of the mesh: those that are already, with no two in one tensor."""
+    """The dimensions to shard along one axis of the mesh: those that are already, with no two in one
+    tensor."""
     cut: set[str] = set()
     for name, tensor in tensors.items():
         placement = tensor.placements[axis]

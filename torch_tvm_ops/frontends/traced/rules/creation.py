@@ -16,7 +16,9 @@ def _full(site: Site, value: Any) -> Tensor:
 
 
 # What was left uninitialised is 0. It is nearly always overwritten, and then never stored.
-_ZEROS = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided new_zeros zero zeros zeros_like"
+_ZEROS = """
+    empty empty_like empty_permuted empty_strided new_empty new_empty_strided new_zeros zero zeros zeros_like
+"""
 rule(*_ZEROS.split(), "_efficientzerotensor")(lambda site, *_: _full(site, 0))
 rule("new_ones", "ones", "ones_like")(lambda site, *_: _full(site, 1))
 rule("scalar_tensor")(lambda site, value, *_: _full(site, value))

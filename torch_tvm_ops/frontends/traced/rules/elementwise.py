@@ -1,5 +1,5 @@
-"""Elementwise operators. As in eager, tensors are cast to one dtype, narrow floats are computed on in float32,
-and a Python number joins in unrounded."""
+"""Elementwise operators. As in eager, tensors are cast to one dtype, narrow floats are computed on in
+float32, and a Python number joins in unrounded."""
 
 import functools
 import math
@@ -51,8 +51,8 @@ def _enter(names: str, formula: Callable[[str], Formula]) -> None:
 
 _enter(
     """abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor ceil cos cosh erf exp floor floor_divide fmod log logaddexp maximum minimum mul neg
-    remainder rsqrt sigmoid sign sin sinh sqrt tan tanh trunc""",
+    bitwise_right_shift bitwise_xor ceil cos cosh erf exp floor floor_divide fmod log logaddexp maximum
+    minimum mul neg remainder rsqrt sigmoid sign sin sinh sqrt tan tanh trunc""",
     FORMULAS.__getitem__,
 )
 _enter(

@@ -14,7 +14,8 @@ from .site import Site, rule
 
 
 def _from_the_start(indices: Tensor) -> Tensor:
-    """Most of torch's operators refuse a negative index, where ours count from the end. This puts it out of bounds."""
+    """Most of torch's operators refuse a negative index, where ours count from the end. This puts it out of
+    bounds."""
 
     def element(value: Node) -> Node:
         value = cast(value, "int64")

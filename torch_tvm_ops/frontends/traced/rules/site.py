@@ -27,9 +27,9 @@ class Site:
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
-    """The function takes a Site and the operator's arguments, in the schema's order. A tensor is the graph's, and
-    a number that only a call knows is a Node. It gives a tensor for each result, which is then rounded to eager's
-    dtype. If it raises Unsupported, the operator is called instead."""
+    """The function takes a Site and the operator's arguments, in the schema's order. A tensor is the graph's,
+    and a number that only a call knows is a Node. It gives a tensor for each result, which is then rounded to
+    eager's dtype. If it raises Unsupported, the operator is called instead."""
 
     def enter(function: Rule) -> Rule:
         RULES.update({f"aten::{name}": function for name in names})

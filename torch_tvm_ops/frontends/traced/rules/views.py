@@ -1,4 +1,5 @@
-"""Operators that move elements. Their results' shapes are the tracer's, so a rule only says where each comes from."""
+"""Operators that move elements. Their results' shapes are the tracer's, so a rule only says where each comes
+from."""
 
 from typing import Any
 
