@@ -5,9 +5,7 @@ The graph is functional. Its only writes are at the end, where each mutated argu
 
 import contextlib
 import math
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from unittest import mock
@@ -21,10 +19,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from torch_tvm_ops.builder import locks
 from torch_tvm_ops.spec.arrangement import Leaves
 
 from . import refusals
+from .apart import apart
 from .formulas import SYMBOLIC, NoFormula
 from .header import Header, is_input
 from .others import Others
@@ -65,13 +63,6 @@ class Captured:
         return Header(self.stand_ins.values, dense, device)
 
 
-class _Thread(threading.local):
-    is_tracing = False
-
-
-_thread = _Thread()
-
-
 def capture(request: Request, function: Flat, read: Callable[[Captured], T], decompositions: Table) -> T:
     """What `read` makes of the graph. Where a symbol will not do, for torch or for `read`, the function is
     traced again with the scalars' values, and then with the sizes' too."""
@@ -79,6 +70,7 @@ def capture(request: Request, function: Flat, read: Callable[[Captured], T], dec
     choices = [{*request.specialized, *more} for more in ((), numbers, request.examples)]
     attempts = [pinned for position, pinned in enumerate(choices) if pinned not in choices[:position]]
 
+    @_settings()
     def attempt_each() -> T:
         pinned_by = ""
         for pinned in attempts:
@@ -94,23 +86,7 @@ def capture(request: Request, function: Flat, read: Callable[[Captured], T], dec
                 pinned_by = pinned_by or cause
         raise AssertionError
 
-    return _in_fresh_thread(attempt_each)
-
-
-def _in_fresh_thread(work: Callable[[], T]) -> T:
-    """A first call may come under any of torch's modes: inference, autocast, vmap, a checkpoint, another
-    trace. All of those belong to a thread, so a new one has none. It must run a backward by itself, as the
-    engine's thread for the device may be the one that waits for it."""
-    lock: Any = contextlib.nullcontext() if _thread.is_tracing else locks.tracing
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-
-    def run() -> T:
-        _thread.is_tracing = True
-        with lock, torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False), _settings():
-            return work()
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    return apart(attempt_each)
 
 
 @contextlib.contextmanager

@@ -192,7 +192,8 @@ class _Joint:
             leaves, known | dict(zip(self._seeds, seeds, strict=True)), self._grads, self._cut.facts
         )
 
-    # The graph has lost the function's detaches and custom backwards, so a second derivative goes back to that.
+    # The graph has lost the function's detaches and custom backwards, so a second derivative
+    # goes back to the function.
 
     def _refuse_if_random(self) -> None:
         if self.is_random:

@@ -97,10 +97,11 @@ def _scatter(site: Site, x: Tensor, dim: int, indices: Tensor, source: Any) -> T
     if not isinstance(source, Tensor) and _has_one_for_each_row(x, dim, indices):  # as in a loss's backward
         chosen, places = site.sizes.expand(_from_the_start(indices), x.shape), _places(x, dim)
         size, value = x.shape[dim], cast(source, x.dtype)
-        return shaping.each(
-            lambda old, i, place: select(apply("eq", cast(scalar.checked(i, size), "int64"), place), value, old),
-            x, chosen, site.sizes.expand(places, x.shape),
-        )  # fmt: skip
+
+        def element(old: Node, i: Node, place: Node) -> Node:
+            return select(apply("eq", cast(scalar.checked(i, size), "int64"), place), value, old)
+
+        return shaping.each(element, x, chosen, site.sizes.expand(places, x.shape))
     return indexing.scatter_reduce(site.sizes, x, dim, _from_the_start(indices), updates)
 
 
