@@ -35,7 +35,7 @@ static inline int64_t tto_real_pow(TtoCall* call, int64_t a, int64_t b) {
   return tto_real_bits(power);
 }
 
-static inline int64_t tto_real_floordiv(TtoCall* call, int64_t a, int64_t b) {
+static inline int64_t tto_real_floor_ratio(TtoCall* call, int64_t a, int64_t b) {
   const double whole = __builtin_floor(tto_real(a) / tto_real(b));
   return __builtin_fabs(whole) < 0x1p63 ? (int64_t)whole : (call->fault = 1);
 }

@@ -110,8 +110,8 @@ class Expression {
   }
 
   C10_NOINLINE static bool combine_reals(Op op, int64_t& a, int64_t b) {
-    static constexpr std::array kFunctions{tto_ratio,    tto_real_add,      tto_real_mul,  tto_real_div,
-                                           tto_real_pow, tto_real_floordiv, tto_real_less, tto_real_equal};
+    static constexpr std::array kFunctions{tto_ratio,    tto_real_add,         tto_real_mul,  tto_real_div,
+                                           tto_real_pow, tto_real_floor_ratio, tto_real_less, tto_real_equal};
     TtoCall call{};
     a = kFunctions[op - kFirstReal](&call, a, b);
     return !call.fault;

@@ -46,7 +46,7 @@ class Arguments {
       }
       case TTO_SLOT: return frame_.slot(argument.i);
       case TTO_COPY: return copies.emplace_back(make(items[0], type).toTensor().clone());
-      default: return {};
+      default: return type->kind() == c10::TypeKind::TensorType ? c10::IValue(at::Tensor()) : c10::IValue();
     }
   }
 
@@ -79,7 +79,9 @@ bool is_shared(const Frame& frame, const at::Tensor& tensor, Counts counts) {
 inline void keep(Frame& frame, at::Tensor tensor, TtoResult& result) {
   const std::vector<Operand>& operands = frame.signature.operands;
   const bool is_output = size_t(result.slot) < operands.size();
-  if (is_output) frame.views[result.slot].is_opaque = true;
+  if (is_output && !tensor.defined())  // as attention leaves out what it has no use for
+    tensor = frame.allocate(frame.full_shape(result.slot), frame.dtype(operands[result.slot]), true);
+  else if (is_output) frame.views[result.slot].is_opaque = true;
   if (tensor.defined()) {
     for (int axis = 0; axis < result.ndim; ++axis)
       if (result.shape[axis] < 0) result.shape[axis] = tensor.size(result.order ? result.order[axis] : axis);

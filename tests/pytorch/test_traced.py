@@ -3,10 +3,13 @@
 import copy
 import pickle
 import sys
+import tomllib
+from importlib.metadata import EntryPoint
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support import processes
 from support.traced import assert_like_eager, assert_same, of_tensors
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -77,6 +80,20 @@ def test_a_functions_own_backward_is_the_gradient_at_every_order(name, device):
         )  # The unused root's infinite slope does not show either.
         found.append((slope, torch.autograd.grad(slope.sum(), x)))
     assert_same(*found)
+
+
+def test_an_unused_output_leaves_the_backward_with_the_forwards_values(name):
+    scale = [2.0]
+    op = of_tensors(name, lambda x: (x * torch.rand_like(x) * scale[0], x.sqrt()))
+    used, _ = op(x := torch.tensor([1.0, 0.0, 1.0], requires_grad=True))
+    scale[0] = 5.0
+    assert_same(torch.autograd.grad(used.sum(), x)[0] * x, used)
+
+
+def test_vmap_keeps_a_registered_backward(name):
+    op, x = of_tensors(name, torch.round), torch.randn(2, 3, requires_grad=True)
+    op.op.register_autograd(lambda ctx, grads: (grads,))
+    assert_same(torch.autograd.grad(torch.vmap(op)(x)[0].sum(), x), torch.ones(2, 3), strides=False)
 
 
 def test_it_saves_products_and_computes_cheap_steps_again(name):
@@ -211,6 +228,11 @@ def test_the_back_end_is_one_call_for_a_graph(device):
         "aten::_softmax",
     }
     assert_same(result, (x @ x).softmax(0).sin() + 1)
+
+
+def test_the_package_declares_the_back_end():
+    declared = tomllib.loads((processes.ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    assert EntryPoint("", declared["torch_dynamo_backends"]["tvm_ops"], "").load() is compile_graph
 
 
 def test_the_back_end_names_what_it_does_not_take():

@@ -8,6 +8,7 @@ from pathlib import Path
 from . import locate, process
 
 FLAGS = ("-O1", "-pipe", "-fPIC", "-fvisibility=hidden")
+LONG_HOST_CODE = 100_000  # A whole model's is nearly all calls, and would take seconds to optimise.
 _NUMERICS = "kernels/numerics.h"
 # The functions that CPU kernels call by name, such as tto_to_bfloat16, take longer to compile than most
 # ops' host code, so a process does it once. The host code sees them as `static inline`, and pays only for
@@ -35,6 +36,7 @@ def link(
     inputs = {f"blob{i}": data for i, data in enumerate(blobs)} | parts
     if blobs or flags:  # Its object then depends on more than its text.
         inputs["host.c"], host = host_code.encode(), ["-x", "c", "host.c", "-x", "none"]
+        host += ["-O0"] * (len(host_code) > LONG_HOST_CODE)
     else:
         inputs["host.o"], host = _object(compiler, host_code), ["host.o"]
     for name, data in inputs.items():

@@ -60,7 +60,7 @@ class Contents:
         floats = tuple(name for name, t in signature.inputs.items() if is_float(example.dtype(t)))
         stored = self._entry(definition, signature, definition.batch_dim(example), floats)
         self._store(build, stored.variants)
-        if _has_own_backward(definition) or not set(stored.gradients) <= set(floats) or not floats:
+        if definition.has_own_backward or not set(stored.gradients) <= set(floats) or not floats:
             return
         if backward := definition.gradient.derived(tuple(stored.gradients), member):
             outputs = [
@@ -88,12 +88,7 @@ class Contents:
         self._store(build, stored.traces.setdefault(example.signature, []))
         signature, target = example.signature, Target(build.arch)
         floats = [name for name, t in signature.inputs.items() if is_float(t.dtype) or "complex" in t.dtype]
-        if (
-            definition.derived_from
-            or definition.schema.mutates
-            or _has_own_backward(definition)
-            or not floats
-        ):
+        if definition.derived_from or definition.schema.mutates or definition.has_own_backward or not floats:
             return
         try:
             split, halves = definition.training_cases(example.whole, target, floats)
@@ -177,7 +172,7 @@ class Contents:
         self._copied.add(definition)
         for signature, recipe in _loaded(definition).items():
             stored = self._entry(definition, signature, recipe.stored_batch_dim, recipe.stored_gradients)
-            backward = [] if _has_own_backward(definition) else recipe.backward_for(tuple(stored.gradients))
+            backward = [] if definition.has_own_backward else recipe.backward_for(tuple(stored.gradients))
             _extend(stored.variants, [*map(self._copy_files, recipe.variants)])
             _extend(stored.backward, [*map(self._copy_files, backward)])
             self._copy_callees(recipe)
@@ -187,11 +182,6 @@ class Contents:
         self.file(files.path(variant.library))
         self.file(files.path(variant.source))
         return variant
-
-
-def _has_own_backward(definition: Definition) -> bool:
-    """Then the derived one is not the op's gradient, and must not come back with the bundle."""
-    return definition.gradient.rules[0] is not None
 
 
 def _extend(variants: list[StoredVariant], more: list[StoredVariant]) -> None:

@@ -16,7 +16,6 @@ import torch
 from torch_tvm_ops.builder import locate, locks, runtime
 from torch_tvm_ops.builder.recipe import NoGradient, Recipe
 from torch_tvm_ops.builder.variant import Variant
-from torch_tvm_ops.frontends.traced.function import call
 from torch_tvm_ops.spec.binding import Binding, complete
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
@@ -50,9 +49,8 @@ class Definition(Declaration):
         # Given when it is registered.
         self.install: Callable[[Signature, Iterable[Variant], torch.device, bool], None]
         self.restart: Callable[[], None]  # has the C++ kernels forget all that they were given
-        self.dependents: weakref.WeakSet[Any] = (
-            weakref.WeakSet()
-        )  # the traced ops that have looked into this one
+        # The traced ops that have looked into this one.
+        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()
         self._was_traced = False
         self._compile_key: str | None = None
 
@@ -65,6 +63,11 @@ class Definition(Declaration):
         if self._was_traced:
             self._was_traced = False
             internals.forget_traces()
+
+    @property
+    def has_own_backward(self) -> bool:
+        """From `register_autograd`, in place of a derived one."""
+        return self.gradient.rules[0] is not None
 
     def register_gradient(
         self, backward: Callable[..., Any], setup_context: Callable[..., Any] | None
@@ -94,7 +97,7 @@ class Definition(Declaration):
         self.install(case.signature, variants, device, copies)
         _retrying.definition = self
         try:
-            return call(functools.partial(internals.call_backend, self.overload, device), self.schema, args)
+            return self.schema.call(functools.partial(internals.call_backend, self.overload, device), args)
         finally:
             _retrying.definition = None
 
@@ -132,7 +135,7 @@ class Definition(Declaration):
         full = complete(self.name, self.signature, args, kwargs)
         dims = (*in_dims, *[None] * (len(full) - len(in_dims)))
         if self.vmap_rule is not None:
-            return call(functools.partial(self.vmap_rule, info, dims), self.schema, full)
+            return self.schema.call(functools.partial(self.vmap_rule, info, dims), full)
         return self.default_vmap(info, dims, full)
 
     def default_vmap(self, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> Any:
@@ -149,4 +152,4 @@ class Definition(Declaration):
             return value.to(dtype) if dtype and is_eligible else value
 
         with internals.without_autocast():
-            return call(self.overload, self.schema, [*map(cast, self.schema.parameters, args)])
+            return self.schema.call(self.overload, [*map(cast, self.schema.parameters, args)])

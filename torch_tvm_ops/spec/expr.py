@@ -19,6 +19,7 @@ from . import reals
 MAX_TEXT = 16_384
 MAX_DEPTH = 64
 INT64_MAX = 2**63 - 1
+MEASURED = "tto_size"  # starts the name of a number that comes from data
 
 
 @dataclass(frozen=True)
@@ -205,6 +206,11 @@ def symbols(expr: Expr) -> Iterator[str]:
     elif isinstance(expr, Apply):
         for arg in expr.args:
             yield from symbols(arg)
+
+
+def is_measured(*exprs: Expr) -> bool:
+    """Whether any of them depends on a tensor's data."""
+    return any(name.startswith(MEASURED) for each in exprs for name in symbols(each))
 
 
 def substitute(expr: Expr, values: Mapping[str, Expr]) -> Expr:

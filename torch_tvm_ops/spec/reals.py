@@ -35,7 +35,7 @@ FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "real_mul": _on_floats(operator.mul),
     "real_div": _on_floats(operator.truediv),
     "real_pow": _on_floats(math.pow),
-    "real_floordiv": _on_floats(lambda a, b: math.floor(a / b)),  # gives an integer
+    "real_floor_ratio": _on_floats(lambda a, b: math.floor(a / b)),  # gives an integer
     "real_less": _on_floats(operator.lt),
     "real_equal": _on_floats(operator.eq),
 }

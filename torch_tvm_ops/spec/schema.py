@@ -7,6 +7,7 @@ Ranks, dtypes and shapes are not in it. They are in a signature, of which an op 
                 (x: float16[x_0, x_1], k: int) -> float16[x_0, x_1]
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -52,6 +53,11 @@ class Schema:
 
     def __str__(self) -> str:
         return spelled(self.parameters, self.returns)
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """With one value for each parameter, of which torch takes the keyword-only ones by name."""
+        named = {p.name: value for p, value in zip(self.parameters, args, strict=False) if p.is_keyword_only}
+        return function(*args[: len(args) - len(named)], **named)
 
     @cached_property
     def names(self) -> tuple[str, ...]:

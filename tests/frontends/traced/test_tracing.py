@@ -12,6 +12,7 @@ from support.traced import assert_like_eager, assert_same, of_tensors, steps, tr
 from torch import Tensor
 
 import torch_tvm_ops as tto
+from torch_tvm_ops.pytorch.traced.backend import compile_graph
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
 
@@ -216,6 +217,50 @@ def test_it_fuses_across_other_ops_and_follows_their_definitions(name, device):
     assert_like_eager(op, function, x.requires_grad_(), w.requires_grad_())
     of_tensors(f"{name}_inner", lambda x: x.cos())
     assert_same(op(x, w), F.rms_norm(x.cos() + 1, (8,), w, 1e-5) * 2)
+
+
+def test_an_opened_op_acts_as_a_call_of_it_does(name):
+    @tto.torch_op(f"{name}_inner")
+    def inner(x: Tensor, scale: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+        y = x * scale
+        return y, y, y @ y
+
+    def function(x):
+        with torch.autocast("cpu"):
+            first, second, product = inner(x, 2)
+        return first.add_(1), second, product
+
+    assert_like_eager(of_tensors(name, function), function, torch.arange(4).view(2, 2))
+
+
+def test_one_row_through_a_linear_layer_is_our_kernel(name, gpu_code):
+    def function(x, w, b):
+        return F.linear(x, w, b).relu()
+
+    op, x, w, b = (
+        of_tensors(name, function),
+        *(torch.randn(s, device=gpu_code) for s in ((1, 72), (33, 72), (33,))),
+    )
+    assert_like_eager(op, function, x, w, b, atol=1e-4, rtol=1e-4)
+    assert steps(op.op, [x, w, b]) == ["launch"] and steps(op.op, [w, w, b]) == ["addmm", "launch"]
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.gpu
+def test_attention_trains_with_each_of_torchs_kernels(name, backend, dropout):
+    def function(q, k, v):
+        with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+            return (
+                F.scaled_dot_product_attention(q * 2, k, v, dropout_p=dropout, is_causal=True).transpose(1, 2)
+                * 2
+            )
+
+    qkv = [
+        torch.randn(2, 4, 50, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)
+    ]
+    assert_like_eager(of_tensors(name, function), function, *qkv, atol=0.1, rtol=0.05)
+    assert_like_eager(torch.compile(function, backend=compile_graph), function, *qkv, atol=0.1, rtol=0.05)
 
 
 def test_ops_that_stay_calls(name, device):

@@ -14,16 +14,11 @@ from torch_tvm_ops.compiler.ir.tensor import Call, Graph, Result, Tensor, comput
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.expr import Expr
-
-MEASURED = "tto_size"  # starts the name of a size that comes from data
+from torch_tvm_ops.spec.expr import is_measured as is_measured
 
 
 class Unsupported(Exception):
     """An operator cannot be lowered as it is used. The message says why."""
-
-
-def is_measured(value: Expr) -> bool:
-    return any(symbol.startswith(MEASURED) for symbol in expr.symbols(value))
 
 
 class Sizes:
@@ -78,7 +73,7 @@ class Sizes:
 
     def measure(self, call: Call, signed: bool = False) -> Node:
         """A size that is known once `call` has run. Pass a result that has it to `measured`."""
-        size = index.symbol(f"{MEASURED}{len(self.graph.measures)}", signed)
+        size = index.symbol(f"{expr.MEASURED}{len(self.graph.measures)}", signed)
         call.defines.append(size)
         return size
 

@@ -24,7 +24,7 @@ def size(value: Expr, signed: Container[Expr]) -> Node:
     if not isinstance(value, expr.Apply):
         return index.symbol(value, signed=value in signed)
     if value.op not in _OPERATIONS:
-        return index.symbol(value, signed=value.op == "real_floordiv")
+        return index.symbol(value, signed=value.op == "real_floor_ratio")
     return _OPERATIONS[value.op](*(size(arg, signed) for arg in value.args))
 
 

@@ -15,7 +15,7 @@
 | memory.py | Where each tensor lies, so that a call and the caller see eager's strides |
 | others.py, callees.py | The ops of ours that a function calls, and how those are opened |
 | function.py, recipe.py | A function with its traces, and the build of one |
-| joint.py, cut.py | The functions that serve its gradient, and what one saves for the other |
+| joint.py, cut.py, replay.py | The functions that serve its gradient, and what one saves for the other |
 
 Only annotations.py, others.py and function.py are light to import, so the rest waits for the first call.
 """

@@ -12,7 +12,7 @@ from torch_tvm_ops.compiler.passes.settling import settle
 from torch_tvm_ops.errors import CallError, CompileError
 from torch_tvm_ops.frontends.graphs.recipe import GraphRecipe
 from torch_tvm_ops.frontends.graphs.shapes import size
-from torch_tvm_ops.spec import expr
+from torch_tvm_ops.spec import expr, reals
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.expr import Expr
 from torch_tvm_ops.spec.signature import Signature
@@ -76,7 +76,7 @@ def _sizes(signature: Signature, tensors: dict[str, Tensor], scalars: dict[str, 
         if isinstance(x, Node):
             values[name] = index.to_expr(x) if x.dtype == INDEX else x.attr
         else:
-            values[name] = int(x)
+            values[name] = reals.bits(x) if isinstance(x, float) else int(x)
     for solution in signature.solutions:
         if solution.tensor in tensors and solution.symbol not in values:
             extent = index.to_expr(tensors[solution.tensor].shape[solution.axis])

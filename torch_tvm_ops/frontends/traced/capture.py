@@ -17,7 +17,6 @@ from torch._higher_order_ops.effects import _EffectType
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from torch_tvm_ops.spec.arrangement import Leaves
 
@@ -27,11 +26,12 @@ from .formulas import SYMBOLIC, NoFormula
 from .header import Header, is_input
 from .others import Others
 from .stand_ins import Example, StandIns, disguised
+from .steps import Steps
 from .subscripts import Subscripts
 
 T = TypeVar("T")
 Table = dict[Any, Callable[..., Any]]
-Flat = Callable[[Sequence[Any]], Sequence[torch.Tensor]]  # from a call's leaves to its outputs
+OfLeaves = Callable[[Sequence[Any]], Sequence[torch.Tensor]]  # from a call's leaves to its outputs
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,16 @@ class Captured:
     def inputs(self) -> list[str]:
         return [name for name, value in self.stand_ins.values.items() if is_input(value)]
 
-    def header(self, device: torch.device) -> Header:
+    def read(self, request: Request) -> tuple[Header, Steps]:
         examples = self.stand_ins.examples.items()
         dense = (name for name, x in examples if isinstance(x, Example) and x.is_dense)
-        return Header(self.stand_ins.values, dense, device)
+        header = Header(self.stand_ins.values, dense, request.device)
+        steps = Steps(self.module, self.inputs, header.formulas, request.device, request.others)
+        header.require_guards(self.stand_ins.shape_env)
+        return header, steps
 
 
-def capture(request: Request, function: Flat, read: Callable[[Captured], T], decompositions: Table) -> T:
+def capture(request: Request, function: OfLeaves, read: Callable[[Captured], T], decompositions: Table) -> T:
     """What `read` makes of the graph. Where a symbol will not do, for torch or for `read`, the function is
     traced again with the scalars' values, and then with the sizes' too."""
     numbers = {name for name, value in request.examples.items() if not isinstance(value, Example)}
@@ -114,17 +117,11 @@ class _Opening(TorchFunctionMode):
         if not is_op or (function := self._others.function(func)) is None:
             return func(*args, **kwargs or {})
         with self:
-            results = function(*args, **kwargs or {})
-        given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-
-        def own(x: torch.Tensor) -> torch.Tensor:
-            return x.clone() if any(refusals.storage(x) == refusals.storage(other) for other in given) else x
-
-        return pytree.tree_map_only(torch.Tensor, own, results)
+            return function(*args, **kwargs or {})
 
 
 def _record(
-    request: Request, function: Flat, stand_ins: StandIns, decompositions: Table
+    request: Request, function: OfLeaves, stand_ins: StandIns, decompositions: Table
 ) -> torch.fx.GraphModule:
     inputs = {name: x for name, x in stand_ins.values.items() if is_input(x)}
 

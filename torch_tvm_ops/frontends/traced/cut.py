@@ -12,7 +12,7 @@ from typing import Any
 
 import networkx
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from .formulas import has_hint, hint
 from .steps import is_view
@@ -23,17 +23,6 @@ _FILLS = {
     aten.arange, aten.full, aten.ones, aten.zeros, aten.scalar_tensor, aten.full_like,
     aten.ones_like, aten.zeros_like,
 }  # fmt: skip
-# With other strides than it was traced with, a tensor may have to be copied.
-_LENIENT = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
-
-
-def is_random(node: Node) -> bool:
-    """Attention says that it is, even with no dropout."""
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    names = (formal.name for formal in node.target._schema.arguments)  # type: ignore[union-attr]
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return "attention" not in str(node.target) or bool(given.get("dropout_p", 0))
 
 
 def _is_cheap(node: Node) -> bool:
@@ -42,9 +31,8 @@ def _is_cheap(node: Node) -> bool:
         return not isinstance(target, torch._ops.HigherOrderOperator)
     is_listed = target.overloadpacket in _MOVES or target.overloadpacket in _FILLS
     is_number = not isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
-    return (
-        is_listed or is_number or is_view(target) or torch.Tag.pointwise in target.tags
-    ) and not is_random(node)
+    is_simple = is_listed or is_number or is_view(target) or torch.Tag.pointwise in target.tags
+    return is_simple and torch.Tag.nondeterministic_seeded not in target.tags
 
 
 def _sources(node: Node) -> list[Node]:
@@ -54,7 +42,7 @@ def _sources(node: Node) -> list[Node]:
     return node.all_input_nodes
 
 
-def _ancestors(roots: Iterable[Node], sources: Any) -> set[Node]:
+def ancestors(roots: Iterable[Node], sources: Any) -> set[Node]:
     found, pending = set[Node](), list(roots)
     while pending:
         if (node := pending.pop()) not in found:
@@ -77,14 +65,11 @@ class Cut:
     """In the graph, the backward starts at the first of the `seeds`."""
 
     def __init__(self, graph: Graph, seeds: Sequence[Node], grads: Sequence[Node]) -> None:
-        self.needed = _ancestors(grads, lambda node: () if node in seeds else _sources(node))
+        self.needed = ancestors(grads, lambda node: () if node in seeds else _sources(node))
         # What is stated of numbers that the backward works out again, which it needs in order to be traced.
         stated = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
-        self.facts = [
-            node
-            for node in stated
-            if _ancestors([node], self._unless_needed).isdisjoint(_reads(graph) - self.needed)
-        ]
+        unneeded = {node for node in graph.nodes if torch.is_tensor(node.meta.get("val"))} - self.needed
+        self.facts = [node for node in stated if ancestors([node], self._unless_needed).isdisjoint(unneeded)]
         nodes = [node for node in graph.nodes if node in self.needed]
         start = min(seeds, default=None)
         flow = networkx.DiGraph()
@@ -114,38 +99,3 @@ class Cut:
 
     def _unless_needed(self, node: Node) -> list[Node]:
         return [] if node in self.needed else _sources(node)
-
-
-def _reads(graph: Graph) -> set[Node]:
-    return {node for node in graph.nodes if isinstance(node.meta.get("val"), torch.Tensor)}
-
-
-def is_check(node: Node) -> bool:
-    """Whether it is run only for the error that it may raise."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        return not node.target._schema.returns
-    return node.target is torch.ops.higher_order.with_effects
-
-
-def evaluate(
-    module: GraphModule, known: dict[Node, Any], results: Sequence[Node], checks: Sequence[Node]
-) -> list[Any]:
-    """Runs only what the results and the checks need besides the `known` values, in the graph's order."""
-    wanted = _ancestors([*results, *checks], lambda node: () if node in known else node.all_input_nodes)
-    values = dict(known)
-    for node in module.graph.nodes:
-        if node.op == "get_attr" and node in wanted:
-            values[node] = operator.attrgetter(str(node.target))(module)
-        elif node in wanted and node not in known:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = _call(_LENIENT.get(node.target, node.target), args, kwargs)
-    return [values[node] for node in results]
-
-
-def _call(target: Any, args: Any, kwargs: Any) -> Any:
-    if target is aten._assert_scalar.default:  # This way the tracer learns from it.
-        return torch._check(args[0])
-    if target is torch.ops.higher_order.with_effects:
-        results = args[1](*args[2:], **kwargs)
-        return (args[0], *(results if isinstance(results, tuple) else [results]))
-    return target(*args, **kwargs)

@@ -10,7 +10,6 @@ from torch_tvm_ops.spec import expr, reals
 from torch_tvm_ops.spec.expr import Expr
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-MEASURED = "tto_size_"  # as in operators/sizes.py, which is too heavy to import here
 TYPICAL_SIZE = 1024  # stands for a size from data where only an order or a cost is wanted
 
 _ONE, _MINUS_ONE = reals.bits(1.0), reals.bits(-1.0)
@@ -95,8 +94,8 @@ class Formulas:
             )
         if kind in ("FloorToInt", "CeilToInt", "TruncToInt"):
             value = self.convert(args[0], as_float=True)
-            down = expr.apply("real_floordiv", value, _ONE)
-            up = expr.apply("-", 0, expr.apply("real_floordiv", value, _MINUS_ONE))
+            down = expr.apply("real_floor_ratio", value, _ONE)
+            up = expr.apply("-", 0, expr.apply("real_floor_ratio", value, _MINUS_ONE))
             to_zero = expr.apply("+", expr.apply("max", down, 0), expr.apply("min", up, 0))
             return {"FloorToInt": down, "CeilToInt": up, "TruncToInt": to_zero}[kind]
         raise NoFormula(formula)

@@ -9,12 +9,12 @@ import torch
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.arrangement import Arrangement, Layout
 from torch_tvm_ops.spec.dtypes import DTYPES, name_of
-from torch_tvm_ops.spec.expr import Expr
+from torch_tvm_ops.spec.expr import Expr, is_measured
 from torch_tvm_ops.spec.gradient import with_free_output_names
 from torch_tvm_ops.spec.signature import DYNAMIC, Parameter, Signature, TensorType
 
 from .formulas import SYMBOLIC, Formulas
-from .steps import Value, is_measured
+from .steps import Value
 
 _KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.dtype: "int"}
 
@@ -107,7 +107,7 @@ class Header:
 def as_returned(output: Value, inputs: Iterable[Value]) -> Value:
     """A view of an argument is copied as `clone` copies it. So is one with gaps whose size depends on
     data."""
-    is_copied = (output.base or output) in inputs or is_measured([*output.shape, *output.strides])
+    is_copied = (output.base or output) in inputs or is_measured(*output.shape, *output.strides)
     if output.is_dense or not is_copied:
         return output
     return replace(output, strides=_dense_strides(output.shape, output.order), is_dense=True, base=None)
@@ -132,11 +132,11 @@ def buffer_and_layout(output: Value) -> tuple[tuple[Expr, ...], Layout]:
     shape = tuple(output.shape[axis] for axis in output.order) if output.is_dense else (span(output),)
     axes = tuple(output.order.index(axis) for axis in range(len(output.order)))
     is_in_order = output.is_dense and list(axes) == sorted(axes)
-    if is_measured(output.shape):
-        shape = tuple(DYNAMIC if is_measured([size]) else size for size in shape)
+    if is_measured(*output.shape):
+        shape = tuple(DYNAMIC if is_measured(size) else size for size in shape)
         return shape, Layout(axes=() if is_in_order else axes, device=output.device)
     is_usual = is_in_order and (1 not in shape or output.strides == _dense_strides(shape, axes))
-    if is_usual or is_measured(output.strides):
+    if is_usual or is_measured(*output.strides):
         return shape, Layout(axes=() if is_in_order else axes, device=output.device)
     return shape, Layout(output.shape, output.strides, device=output.device)
 

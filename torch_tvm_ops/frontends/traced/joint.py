@@ -22,12 +22,13 @@ from torch_tvm_ops.spec.gradient import SavedValue, Saves
 from torch_tvm_ops.spec.signature import Signature, TensorType
 
 from . import cut
-from .capture import Captured, Flat, Request, capture
-from .function import PACKED, TracedFunction, call, outputs_of
+from .capture import Captured, Request, capture
+from .function import PACKED, Flat, TracedFunction
 from .header import is_input
 from .recipe import signature_of
 from .refusals import Refused
-from .steps import Steps, describe
+from .replay import is_check, replay, vanishing
+from .steps import describe
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,8 @@ def differentiate(
 ) -> Halves:
     """Unless it `shares_outputs` with the caller, who may change them, one that is needed is saved as a
     copy."""
-    rebuild, names, groups = request.leaves.rebuilder(), list(request.examples), tuple[int, ...]()
+    names, flat = list(request.examples), Flat(function.differentiated, function.signature, request.leaves)
     places, seeded, reached = [*map(names.index, wanted)], list[int](), list[str]()
-
-    def flat(leaves: Sequence[Any]) -> list[torch.Tensor]:
-        nonlocal groups
-        outputs, groups = outputs_of(
-            function.signature, call(function.differentiated, function.signature, rebuild(leaves))
-        )
-        return outputs
 
     def joint(leaves: Sequence[Any]) -> list[torch.Tensor]:
         """The outputs, a stand-in for the gradient of each that has one, and the leaves' gradients."""
@@ -61,25 +55,22 @@ def differentiate(
             sources = [leaves[place].requires_grad_() for place in places]
             outputs = flat(leaves)
         seeded[:] = [position for position, output in enumerate(outputs) if output.requires_grad]
+        # A view of what was later written to is made again, and belongs to the forward.
         for output in outputs:
-            torch._sync(
-                output
-            )  # A view of what was later written to is made again, and belongs to the forward.
+            torch._sync(output)
         seeds = [torch.empty_like(outputs[position]) for position in seeded]
         grads = _pull_back([outputs[position] for position in seeded], sources, seeds)
         reached[:] = [name for name, grad in zip(wanted, grads, strict=True) if grad is not None]
         return [*outputs, *seeds, *(grad for grad in grads if grad is not None)]
 
     def read(captured: Captured) -> Halves:
-        header = captured.header(request.device)
-        steps = Steps(captured.module, captured.inputs, header.formulas, request.device, request.others)
-        header.require_guards(captured.stand_ins.shape_env)
+        header, steps = captured.read(request)
         content = describe(steps, header.assertions(captured.stand_ins.shape_env))
         with captured.stand_ins.mode:
             insert_deferred_runtime_asserts(captured.module, captured.stand_ins.shape_env, request.name)
-        graph = _Joint(captured, seeded, len(reached), flat, [*map(names.index, reached)])
+        graph = _Joint(captured, seeded, flat, [*map(names.index, reached)], steps.is_random)
         steps.outputs = steps.outputs[: len(graph.outputs)]
-        signature = signature_of(header, steps, request.leaves.structure, groups, ())
+        signature = signature_of(header, steps, request.leaves.structure, flat.groups, ())
         # Computed again after a change, a shared output would take every argument, and draw anew.
         saves = graph.choose_saves(shares_outputs and not graph.is_random and not graph.unread)
         content = digest(content, repr(signature), repr(saves), function.fingerprint)
@@ -106,9 +97,9 @@ def _pull_back(outputs: list[Any], sources: list[Any], seeds: list[Any]) -> Sequ
 
 class _Joint:
     def __init__(
-        self, captured: Captured, seeded: list[int], count: int, source: Flat, differentiated: list[int]
+        self, captured: Captured, seeded: list[int], source: Flat, differentiated: list[int], is_random: bool
     ) -> None:
-        """`seeded` has the outputs that have a gradient, and `differentiated` the `count` leaves that get
+        """`seeded` has the outputs that have a gradient, and `differentiated` the leaves that get
         one."""
         self._module, self._source = captured.module, source
         self._seeded, self._differentiated = list(seeded), differentiated
@@ -117,10 +108,11 @@ class _Joint:
             zip(captured.inputs, self._module.graph.find_nodes(op="placeholder"), strict=True)
         )
         returned: list[Node] = list(self._module.graph.output_node().args[0])  # type: ignore[arg-type]
-        first, last = len(returned) - count - len(seeded), len(returned) - count
+        last = len(returned) - len(differentiated)
+        first = last - len(seeded)
         self.outputs, self._seeds, self._grads = returned[:first], returned[first:last], returned[last:]
         self._cut = cut.Cut(self._module.graph, self._seeds, self._grads)
-        self.is_random = any(map(cut.is_random, self._module.graph.nodes))
+        self.is_random = is_random
         self.unread = tuple(name for name, node in self._inputs.items() if self._is_unread(node))
         self.results = list(self.outputs)  # of the forward
 
@@ -154,43 +146,28 @@ class _Joint:
         rest = {torch.Tensor: iter(tensors), int: iter(ints), float: iter(floats)}
         leaves = {}
         for name, old in self._leaves.items():
-            kind = (
-                torch.Tensor
-                if torch.is_tensor(old)
-                else float
-                if isinstance(old, float | torch.SymFloat)
-                else int
-            )
-            value = next(rest[kind])
+            kind = float if isinstance(old, float | torch.SymFloat) else int
+            value = next(rest[torch.Tensor if torch.is_tensor(old) else kind])
             leaves[name] = value if is_input(old) else old
         return leaves, list(rest[torch.Tensor])
 
-    def _run(
-        self, leaves: dict[str, Any], known: dict[Node, Any], results: Sequence[Node], checks: Sequence[Node]
-    ) -> list[Any]:
-        known = {node: leaves[name] for name, node in self._inputs.items()} | known
-        return cut.evaluate(self._module, known, results, checks)
+    def _placed(self, leaves: dict[str, Any]) -> dict[Node, Any]:
+        return {node: leaves[name] for name, node in self._inputs.items()}
 
     def forward(self, *packed: Any) -> list[Any]:
         nodes = itertools.takewhile(lambda node: node not in self._seeds, self._module.graph.nodes)
-        return self._run(self._unpacked(*packed)[0], {}, self.results, [*filter(cut.is_check, nodes)])
+        return replay(
+            self._module, self._placed(self._unpacked(*packed)[0]), self.results, [*filter(is_check, nodes)]
+        )
 
     def backward(self, *packed: Any) -> list[Any]:
         leaves, tensors = self._unpacked(*packed)
         saved, grads = tensors[: len(self._cut.saved)], tensors[len(self._cut.saved) :]
-        seeds = [grads[position] for position in self._seeded]
-        known = dict(zip(self._cut.saved, saved, strict=True))
-        if any(seed is None for seed in seeds):
-            if not self.is_random:  # Zeros would turn an unused output's infinite slope into NaN.
-                return self.backward_from_source(*packed)
-            blanks = self._run(leaves, known, self._seeds, self._cut.facts)
-            seeds = [
-                torch.zeros_like(blank) if seed is None else seed
-                for seed, blank in zip(seeds, blanks, strict=True)
-            ]
-        return self._run(
-            leaves, known | dict(zip(self._seeds, seeds, strict=True)), self._grads, self._cut.facts
-        )
+        pairs = zip(self._seeds, self._seeded, strict=True)
+        seeds = {seed: grads[position] for seed, position in pairs if grads[position] is not None}
+        known = self._placed(leaves) | dict(zip(self._cut.saved, saved, strict=True)) | seeds
+        zeros = vanishing(self._module, seeds, {*self._seeds} - seeds.keys())
+        return replay(self._module, known, self._grads, self._cut.facts, zeros)
 
     # The graph has lost the function's detaches and custom backwards, so a second derivative
     # goes back to the function.

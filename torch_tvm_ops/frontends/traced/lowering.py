@@ -2,7 +2,7 @@
 torch's."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 from torch_tvm_ops.compiler.ir import index, scalar, shaping
 from torch_tvm_ops.compiler.ir.node import Node
 from torch_tvm_ops.compiler.ir.tensor import (
-    OWN_DEVICE,
     Call,
     Constant,
     Effect,
@@ -46,9 +45,13 @@ _ENUMS: dict[Any, int] = {
 
 
 class Lowering:
-    """The arguments in `copied_back` are mutated at the end, from a temporary, and the others in place."""
+    """The arguments in `copied_back` are mutated at the end, from a temporary, and the others in place.
+    `known` has the sizes that the variant's guards fix."""
 
-    def __init__(self, steps: Steps, case: Case, copied_back: Collection[str] = ()) -> None:
+    def __init__(
+        self, steps: Steps, case: Case, copied_back: Collection[str], known: Mapping[str, int]
+    ) -> None:
+        self._known = known
         self._steps, self._case, self._signature = steps, case, case.signature
         self.graph = Graph({})
         self._sizes = Sizes(self.graph, case)
@@ -65,7 +68,7 @@ class Lowering:
         self._finish(copied_back)
 
     def _size(self, formula: Expr) -> Node:
-        return size(formula, self._signed)
+        return size(expr.substitute(formula, self._known), self._signed)
 
     def _extent(self, formula: Expr) -> Node:
         """A size, a stride or an offset, which torch has made sure is not negative."""
@@ -138,9 +141,8 @@ class Lowering:
     def _number(self, number: Number) -> Node:
         if number.kind is not int:
             return scalar.argument(number.formula, number.kind.__name__)
-        is_signed = not self._signed.isdisjoint(
-            expr.symbols(number.formula)
-        )  # Index arithmetic divides by sizes.
+        # Index arithmetic takes a divisor to be a size, so one that may be negative is left to the host.
+        is_signed = not self._signed.isdisjoint(expr.symbols(number.formula))
         return index.symbol(number.formula, signed=True) if is_signed else self.size(number.formula)
 
     def _call(self, step: Step) -> None:
@@ -183,20 +185,11 @@ class Lowering:
             return self._number(argument)
         if isinstance(argument, torch.dtype):
             return DTYPES[name_of(argument)].code
-        if isinstance(argument, torch.device):
-            return (
-                OWN_DEVICE if argument.type in ("cuda", "meta") and self._device_type == "cuda" else argument
-            )
         if isinstance(argument, torch.layout | torch.memory_format):
             return _ENUMS[argument]
         if type(argument) in (int, bool):
             return float(argument) if "float" in kind else bool(argument) if "bool" in kind else argument
         return argument
-
-    @property
-    def _device_type(self) -> str:
-        assert self._signature.arrangement
-        return self._signature.arrangement.device_type
 
     def _moved(self, constant: Value) -> Any:
         """A constant is kept on the call's device, so one of another is sent there, which waits for the

@@ -15,6 +15,7 @@ class Callee:
     recipe: Recipe | None  # if it may be opened
     case: Case
     content: str
+    is_random: bool = False
 
     def __repr__(self) -> str:
         return self.content

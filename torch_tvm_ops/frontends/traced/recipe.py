@@ -2,23 +2,21 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
-
-import torch
 
 from torch_tvm_ops.builder.family import Member
 from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.builder.recipe import Recipe
 from torch_tvm_ops.spec.case import Case
-from torch_tvm_ops.spec.expr import Expr
+from torch_tvm_ops.spec.expr import Apply, Expr
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.signature import Signature
 
 from . import decompositions
 from .capture import Captured, Request, capture
-from .function import Settings, TracedFunction, call, outputs_of
+from .function import Flat, Settings, TracedFunction
 from .header import Header, as_returned
 from .steps import Steps, describe
 
@@ -29,15 +27,24 @@ class TraceRecipe(Recipe):
     def __init__(self, steps: Steps, assertions: Mapping[Expr, str], fast_math: bool) -> None:
         self._steps, self._assertions, self._fast_math = steps, assertions, fast_math
         self.fingerprint = digest(describe(steps, assertions), fast_math)
+        self.is_random = steps.is_random
 
     def generate(self, case: Case) -> Program:
+        """A rule may fix a small size, such as a window's. All of the graph is then built again for that
+        size."""
+        program = self._assembled(case, {})
+        fixed = {c.args[0]: c.args[1] for c in case.guards if isinstance(c, Apply) and c.op == "=="}
+        known = {d: n for d in case.signature.dimensions if isinstance(n := fixed.get(d), int)}
+        return self._assembled(case, known) if known else program
+
+    def _assembled(self, case: Case, known: Mapping[str, int]) -> Program:
         from torch_tvm_ops.compiler.assemble import InPlaceHazard, assemble
 
         from .lowering import Lowering
 
         copied_back: set[str] = set()
         while True:
-            graph = Lowering(self._steps, case, copied_back).graph
+            graph = Lowering(self._steps, case, copied_back, known).graph
             graph.conditions += self._assertions.items()
             try:
                 program = assemble(graph, case, self._fast_math)
@@ -46,10 +53,9 @@ class TraceRecipe(Recipe):
                     raise
                 copied_back |= hazard.names
                 continue
-            if copied_back:
-                names = ", ".join(sorted(copied_back))
+            if names := ", ".join(sorted(copied_back)):
                 program.notes.append(
-                    f"Read after they would be overwritten, and so copied into at the end: {names}"
+                    f"These cannot be updated in place, and are copied into at the end: {names}"
                 )
             return program
 
@@ -59,26 +65,18 @@ class TraceRecipe(Recipe):
 
         from .lowering import Lowering
 
-        graph = Lowering(self._steps, case).graph
+        graph = Lowering(self._steps, case, (), {}).graph
         return [dim for dim in case.signature.dimensions if is_independent(graph, dim)]
 
 
 def trace(function: TracedFunction, request: Request) -> Member:
-    rebuild, groups = request.leaves.rebuilder(), tuple[int, ...]()
-
-    def flat(leaves: Sequence[Any]) -> list[torch.Tensor]:
-        nonlocal groups
-        outputs, groups = outputs_of(
-            function.signature, call(function.function, function.signature, rebuild(leaves))
-        )
-        return outputs
+    flat = Flat(function.function, function.signature, request.leaves)
 
     def read(captured: Captured) -> tuple[Member, dict[str, Any]]:
-        header, shape_env = captured.header(request.device), captured.stand_ins.shape_env
-        steps = Steps(captured.module, captured.inputs, header.formulas, request.device, request.others)
-        header.require_guards(shape_env)
-        signature = signature_of(header, steps, request.leaves.structure, groups, request.mutable)
-        return member_of(signature, steps, header.assertions(shape_env), function.settings), _pins(captured)
+        header, steps = captured.read(request)
+        signature = signature_of(header, steps, request.leaves.structure, flat.groups, request.mutable)
+        assertions = header.assertions(captured.stand_ins.shape_env)
+        return member_of(signature, steps, assertions, function.settings), _pins(captured)
 
     member, pins = capture(request, flat, read, decompositions.table())
     _warn_of_pins(function, request.name, pins)

@@ -21,6 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tvm_ops.errors import CallError, CompileError
 
+from .function import storage
+
 aten = torch.ops.aten
 _PACKAGES = tuple(f"{folder}/" for folder in (*torch.__path__, *sympy.__path__, Path(__file__).parents[2]))
 
@@ -130,10 +132,6 @@ def undeclared(name: str) -> str:
 
 def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor | fake_tensor.FakeTensor) or tensor._is_zerotensor()
-
-
-def storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
 class WatchMethods(TorchFunctionMode):

@@ -13,11 +13,12 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from torch_tvm_ops.compiler.ir.tensor import OWN_DEVICE
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.dtypes import DTYPES, name_of
 from torch_tvm_ops.spec.expr import Expr
 
-from .formulas import MEASURED, SYMBOLIC, Formulas, NoFormula, hint
+from .formulas import SYMBOLIC, Formulas, NoFormula, hint
 from .others import Callee, Others
 from .refusals import Refused
 
@@ -71,6 +72,13 @@ class Step:
     def is_effect(self) -> bool:
         return not self.results and self.target not in _ASSUMPTIONS
 
+    @property
+    def is_random(self) -> bool:
+        """Attention says that it is, even with no dropout."""
+        if torch.Tag.nondeterministic_seeded in self.target.tags:
+            return "attention" not in self.target.name() or self.arguments.get("dropout_p") != 0
+        return self.callee is not None and self.callee.is_random
+
     def describe(self) -> str:
         results = [r.describe() if isinstance(r, Value) else r for r in self.results]
         return repr((self.target.name(), self.arguments, results, self.sets, self.callee))
@@ -115,9 +123,16 @@ class Steps:
         self.outputs: list[Value] = [*map(self._get, module.graph.output_node().args[0])]  # type: ignore[arg-type]
         self._drop_unused()
 
+    @property
+    def is_random(self) -> bool:
+        return any(step.is_random for step in self.steps)
+
     def _get(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
             return [*map(self._get, argument)]
+        if isinstance(argument, torch.device):
+            is_own = argument.type == self._device.type and argument.index in (None, self._device.index)
+            return OWN_DEVICE if is_own else argument
         if not isinstance(argument, Node):
             return argument
         if argument not in self._known:
@@ -215,9 +230,8 @@ class Steps:
     def _with_copies(self, step: Step, results: Any, node: Node | None) -> Any:
         if node is not None:
             raise Refused(f"torch cannot take the mutation out of {step.target}; call it outside the op")
-        own = len(
-            step.target._schema.returns
-        )  # auto_functionalized gives None for no result, and for no argument.
+        # auto_functionalized gives None for no result, and for no argument.
+        own = len(step.target._schema.returns)
         step.results = [*pytree.tree_leaves(results[:own]), *values_in(results[max(own, 1) :])]
         return results
 
@@ -227,16 +241,15 @@ class Steps:
         new = [symbol for symbol in symbols if symbol not in self._formulas.names]
         new = [symbol for symbol in new if symbol not in size.node.shape_env.backed_var_to_val]
         for symbol in new:
-            self._formulas.names[symbol] = f"{MEASURED}{len(self._formulas.names)}"
+            self._formulas.names[symbol] = f"{expr.MEASURED}_{len(self._formulas.names)}"
         return [str(self._formulas.names[symbol]) for symbol in new]
 
     def _mark_views(self, step: Step) -> None:
         source = next(iter(step.arguments.values()))
         for view in values_in(step.results):
             if view.is_plain and source.is_plain and view.dtype == source.dtype and source.data is None:
-                with contextlib.suppress(
-                    NoFormula
-                ):  # Where it starts depends on data. It then counts as a copy.
+                # If where it starts depends on data, it counts as a copy.
+                with contextlib.suppress(NoFormula):
                     view.offset = self._formulas.of(
                         self._offsets[view] - self._offsets[source.base or source]
                     )
@@ -258,10 +271,12 @@ class Steps:
 def _unchanged(node: Node) -> Any:
     """The operand that is the result of `x[:]` or of `x[:] = y`, which indexing by a later dimension leaves
     behind."""
-    operands = (node.target is aten.slice.Tensor) + 2 * (node.target is aten.slice_scatter.default)
-    if not operands or node.args[operands + 1 :] != (0, expr.INT64_MAX):
+    if node.target is aten.slice.Tensor and node.args[2:] == (0, expr.INT64_MAX):
+        same: Any = node.args[0]
+    elif node.target is aten.slice_scatter.default and node.args[3:] == (0, expr.INT64_MAX):
+        same = node.args[1]
+    else:
         return None
-    same: Any = node.args[operands - 1]
     ours, theirs = (str((fake.dtype, fake.stride())) for fake in (node.meta["val"], same.meta["val"]))
     return same if ours == theirs else None
 
@@ -295,10 +310,6 @@ def _is_dense(shape: Sequence[Any], strides: Sequence[Any], order: Sequence[int]
 
 def _is_at_least_one(formula: Any) -> bool:
     return type(formula).__name__ == "Max" and len(formula.args) == 2 and formula.args[0] == 1
-
-
-def is_measured(formulas: Iterable[Expr]) -> bool:
-    return any(name.startswith(MEASURED) for formula in formulas for name in expr.symbols(formula))
 
 
 def describe(steps: Steps, conditions: Mapping[Expr, str]) -> str:

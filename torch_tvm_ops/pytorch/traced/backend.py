@@ -7,6 +7,7 @@ Such a graph is traced already, and Dynamo guards it, so it is the op's first tr
 import itertools
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -105,13 +106,13 @@ class _Splitter:
             for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)
         }
         self._known |= {copy: self._known[node] for node, copy in written.items() if node in self._known}
-        self._lists: list[list[Node]] = [[], [], [], []]  # as in _PARAMETERS
+        tensors, mutated, ints, floats = self._lists = tuple(list[Node]() for _ in _PARAMETERS)
         for node in self._placeholders:
             value = node.meta.get("val")
             if isinstance(value, torch.Tensor):
-                self._lists[node in written].append(node)
+                (mutated if node in written else tensors).append(node)
             elif isinstance(value, torch.SymInt | torch.SymFloat | int | float):
-                self._lists[2 if isinstance(value, torch.SymInt | int) else 3].append(node)
+                (ints if isinstance(value, torch.SymInt | int) else floats).append(node)
             elif node.users:
                 raise Refused(f"it takes a {type(value).__name__}")
         self._call = self._outer.call_function(
@@ -123,8 +124,10 @@ class _Splitter:
 
     def outer(self, settings: Settings) -> GraphModule:
         self._outer.output(torch.fx.map_arg(self._returned, self._resolve))
-        self._call.target = self._op(settings).overload
-        return GraphModule({}, self._outer)
+        inner = [self._inner()]  # An op is never freed, so its function holds the graph only through this.
+        self._call.target = self._op(inner, settings).overload
+        weakref.finalize(module := GraphModule({}, self._outer), inner.clear)
+        return module
 
     def _resolve(self, node: Node) -> Any:
         if node not in self._known:
@@ -153,10 +156,10 @@ class _Splitter:
         graph.output([_as_tensor(graph, copies[node]) for node in self._outputs])
         return GraphModule(self._module, graph)
 
-    def _op(self, settings: Settings) -> Op:
-        inner, name = self._inner(), f"torch_tvm_ops::graph{next(_numbers)}"
+    def _op(self, inner: list[GraphModule], settings: Settings) -> Op:
+        name = f"torch_tvm_ops::graph{next(_numbers)}"
         schema = Schema(_PARAMETERS, (TensorKind(is_list=True),), ("mutated",), is_traced=True)
-        function = TracedFunction(lambda *lists: inner(*itertools.chain(*lists)), schema, settings, name)
+        function = TracedFunction(lambda *lists: inner[0](*itertools.chain(*lists)), schema, settings, name)
         op = Op(name, schema, function, owner=name)
         definition = registration.of(name).current
         assert isinstance(definition, TracedDefinition)
@@ -168,7 +171,7 @@ class _Splitter:
             [name for name in dense if _is_contiguous(call.leaves.given[name])],
             call.traced_on,
         )
-        steps = Steps(inner, call.leaves.given, header.formulas, call.traced_on, request.others)
+        steps = Steps(inner[0], call.leaves.given, header.formulas, call.traced_on, request.others)
         signature = signature_of(header, steps, call.leaves.structure, (len(self._outputs),), request.mutable)
         function.add(member_of(signature, steps, {}, settings))
         return op

@@ -1,5 +1,5 @@
 """The default vmap rule of a traced op: another op, whose function is `torch.vmap` of its own. Where torch
-has no way to batch that, or the op is from a bundle, it is a loop."""
+has no way to batch that, or the op is from a bundle or has a backward of its own, it is a loop."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_tvm_ops.errors import CompileError
-from torch_tvm_ops.frontends.traced.function import TracedFunction, call, outputs_of
+from torch_tvm_ops.frontends.traced.function import Flat, TracedFunction
 from torch_tvm_ops.pytorch import schema
 from torch_tvm_ops.spec.arrangement import Leaves, group, spread
 from torch_tvm_ops.spec.fingerprint import digest
@@ -26,7 +26,7 @@ def vmap(op: Served, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> 
     given = {name: x.movedim(dims[name], 0) if name in dims else x for name, x in leaves.given.items()}
     batched = rebuild(list(given.values()))
     if overload := _whole(op, tuple(dims), info.randomness, batched):
-        outputs, groups = spread(schema.results(op.schema, call(overload, op.schema, batched)))
+        outputs, groups = spread(schema.results(op.schema, op.schema.call(overload, batched)))
     else:
         outputs, groups = _loop(
             op, info.batch_size, lambda pick: rebuild([pick(x) if n in dims else x for n, x in given.items()])
@@ -44,7 +44,7 @@ def _dims_by_leaf(of: Schema, in_dims: Sequence[Any], args: Sequence[Any]) -> di
 
 
 def _whole(op: Served, names: tuple[str, ...], randomness: str, args: Sequence[Any]) -> Any:
-    if not isinstance(plain := op.recipe, TracedFunction):
+    if not isinstance(plain := op.recipe, TracedFunction) or op.has_own_backward:
         return None
     function, differentiated = (
         _batched(f, op.schema, names, randomness) for f in (plain.function, plain.differentiated)
@@ -53,11 +53,15 @@ def _whole(op: Served, names: tuple[str, ...], randomness: str, args: Sequence[A
     whole = op.derive(
         "vmap", TracedFunction(function, op.schema, plain.settings, fingerprint, differentiated)
     )
+    assert isinstance(whole.recipe, TracedFunction)
+    if whole.recipe.cannot_trace:
+        return None
     try:
         whole.member(args)
     except CompileError as error:
         if "randomness" in str(error):  # A loop would draw as if it were "different".
             raise
+        whole.recipe.cannot_trace = True
         return None
     return whole.overload
 
@@ -66,17 +70,13 @@ def _batched(
     function: Callable[..., Any], of: Schema, names: tuple[str, ...], randomness: str
 ) -> Callable[..., Any]:
     def batched(*args: Any, **kwargs: Any) -> Any:
-        leaves, groups = Leaves(of, [*args, *kwargs.values()]), tuple[int, ...]()
-        rebuild = leaves.rebuilder()
+        flat = Flat(function, of, leaves := Leaves(of, [*args, *kwargs.values()]))
 
         def one(*slices: torch.Tensor) -> list[torch.Tensor]:
-            nonlocal groups
-            given = leaves.given | dict(zip(names, slices, strict=True))
-            outputs, groups = outputs_of(of, call(function, of, rebuild(list(given.values()))))
-            return outputs
+            return flat(list((leaves.given | dict(zip(names, slices, strict=True))).values()))
 
         outputs = torch.vmap(one, randomness=randomness)(*(leaves.given[name] for name in names))
-        return schema.pack(group(outputs, groups))
+        return schema.pack(group(outputs, flat.groups))
 
     return batched
 
@@ -87,7 +87,7 @@ def _loop(
     """With an empty batch, one call on zeros shows the outputs' shapes."""
     picks: list[Any] = [*map(operator.itemgetter, range(size))] or [lambda x: x.new_zeros(x.shape[1:])]
     calls = [
-        spread(schema.results(op.schema, call(op.overload, op.schema, arguments(pick)))) for pick in picks
+        spread(schema.results(op.schema, op.schema.call(op.overload, arguments(pick)))) for pick in picks
     ]
     columns = zip(*(outputs for outputs, _ in calls), strict=True)
     return [torch.stack(column)[:size] for column in columns], calls[0][1]

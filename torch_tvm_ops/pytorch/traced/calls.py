@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch_tvm_ops.frontends.traced.capture import Request
 
 
-class Call:
+class TracedCall:
     """With a `device_type`, the arguments are only examples, and are taken to be on such a device."""
 
     def __init__(

@@ -1,6 +1,7 @@
 """The Python kernels of a traced op. Each finds the trace that a call fits, and makes one if there is
 none."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch_tvm_ops.spec.schema import Schema
 from torch_tvm_ops.spec.target import CPU, Target
 
 from . import batching, sharding
-from .calls import Call, without_symbols
+from .calls import TracedCall, without_symbols
 from .gradient import TracedGradient, packed
 
 
@@ -33,10 +34,10 @@ class TracedDefinition(Definition):
         self.gradient: Any = TracedGradient(self)
         self._compiled: set[str] = set()  # the traces that torch.compile has seen
 
-    def call(self, args: Sequence[Any], device_type: str | None = None) -> Call:
-        return Call(self.voice.name, self.schema, args, device_type)
+    def call(self, args: Sequence[Any], device_type: str | None = None) -> TracedCall:
+        return TracedCall(self.voice.name, self.schema, args, device_type)
 
-    def find(self, call: Call) -> tuple[Member, Binding]:
+    def find(self, call: TracedCall) -> tuple[Member, Binding]:
         for member in self.recipe.members:
             if binding := call.match(member.signature):
                 return member, binding
@@ -151,7 +152,9 @@ class _Others:
         if op is None or not isinstance(op.recipe, TracedFunction) or op.derived_from:
             return None
         op.dependents.add(self._tracing)
-        return None if op.gradient.rules[0] or op.vmap_rule or op.autocast_dtypes else op.recipe.function
+        if op.has_own_backward or op.vmap_rule or op.autocast_dtypes:
+            return None
+        return functools.partial(op.recipe.as_its_op, op.name)
 
     def callee(self, name: str, arguments: Sequence[Any]) -> Callee | None:
         if (op := registration.current(name)) is None:
@@ -159,9 +162,10 @@ class _Others:
         op.dependents.add(self._tracing)
         with internals.outside_tracing():
             plain = torch.utils._pytree.tree_map(without_symbols, arguments)
-            if op.schema.is_traced:
-                member, binding = op.member(arguments), op.bind(arguments)
-                return Callee(None, Case(binding, CPU), digest(name, member.recipe.fingerprint))
+            if isinstance(op, TracedDefinition):
+                (_, traced), binding = op.find(op.call(arguments))
+                is_random = getattr(traced.untuned(), "is_random", False)
+                return Callee(None, Case(binding, CPU), digest(name, traced.fingerprint), is_random)
             case, recipe = Case(op.bind(plain), CPU, general=True), op.member(plain).recipe
             with locks.compiler, following_imports():
                 content = digest(name, repr(case.signature), recipe.content(case), op.fuse)

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from torch_tvm_ops.builder.family import Split
-from torch_tvm_ops.frontends.traced.function import TracedFunction, call
+from torch_tvm_ops.frontends.traced.function import TracedFunction
 from torch_tvm_ops.pytorch import derivation, internals, missing_gradient, schema
 from torch_tvm_ops.pytorch.derivation import Derivation, requires_grad
 from torch_tvm_ops.spec.arrangement import Leaves, group, spread
 from torch_tvm_ops.spec.binding import Binding
 
-from .calls import Call
+from .calls import TracedCall
 from .served import Served
 
 
@@ -57,51 +57,51 @@ class TracedGradient:
             raise NotImplementedError(f"{op.name} has no forward-mode derivative; use reverse mode")
         if not torch.is_grad_enabled() or not any(map(requires_grad, tensors)):
             return self._run(args)
-        made = op.call(args)
+        call = op.call(args)
         if op.schema.mutates:
-            return self._mutate(made)
-        if self.rules[0]:
-            return self._record(made, *spread(schema.results(op.schema, self._run(args))), None)
-        is_plain = made.device.type in ("cpu", "cuda") and not any(map(internals.is_wrapped, tensors))
+            return self._mutate(call)
+        if op.has_own_backward:
+            return self._record(call, *spread(schema.results(op.schema, self._run(args))), None)
+        is_plain = call.device.type in ("cpu", "cuda") and not any(map(internals.is_wrapped, tensors))
         is_plain = is_plain and not internals.has_dispatch_mode()
-        if (found := self.split(made, shares_outputs=is_plain)) is None:
-            return self._record(made, *spread(schema.results(op.schema, self._run(args))), None)
+        if (found := self.split(call, shares_outputs=is_plain)) is None:
+            return self._record(call, *spread(schema.results(op.schema, self._run(args))), None)
         split, binding = found
         derived = _derivation(split, binding, op.recipe.is_prebuilt)
         if is_plain and self._tell_native(derived, binding):
-            return call(op.overload, op.schema, args)
+            return op.schema.call(op.overload, args)
         with internals.below_autograd():
-            results = derived.forward_op(*made.leaves.values)
+            results = derived.forward_op(*call.leaves.values)
         assert split.signature.arrangement
-        return self._record(made, results, split.signature.arrangement.groups, derived)
+        return self._record(call, results, split.signature.arrangement.groups, derived)
 
     def split(
-        self, made: Call, shares_outputs: bool, wanted: Sequence[str] = ()
+        self, call: TracedCall, shares_outputs: bool, wanted: Sequence[str] = ()
     ) -> tuple[Split, Binding] | None:
         """None for a loaded op that was saved with no gradient."""
         recipe = self._op.recipe
-        wanted = tuple(wanted or (name for name, x in made.leaves.tensors.items() if x.requires_grad))
+        wanted = tuple(wanted or (name for name, x in call.leaves.tensors.items() if x.requires_grad))
         for split in recipe.splits:
             is_shared = any(value.position < len(split.signature.returns) for value in split.saves.values)
             has_them = set(wanted) <= set(split.wanted) if recipe.is_prebuilt else wanted == split.wanted
-            if has_them and (shares_outputs or not is_shared) and (binding := made.match(split.signature)):
+            if has_them and (shares_outputs or not is_shared) and (binding := call.match(split.signature)):
                 break
         else:
             if not isinstance(recipe, TracedFunction):
                 return None
-            split = self._new_split(recipe, made, wanted, shares_outputs)
-            binding = made.match_own(split.signature)
-        made.symbolic_binding(split.signature)
+            split = self._new_split(recipe, call, wanted, shares_outputs)
+            binding = call.match_own(split.signature)
+        call.symbolic_binding(split.signature)
         return split, binding
 
     def _new_split(
-        self, recipe: TracedFunction, made: Call, wanted: tuple[str, ...], shares_outputs: bool
+        self, recipe: TracedFunction, call: TracedCall, wanted: tuple[str, ...], shares_outputs: bool
     ) -> Split:
         from torch_tvm_ops.frontends.traced.joint import differentiate
 
         op = self._op
         halves = differentiate(
-            recipe, made.request(recipe.settings.specialize, op.others), wanted, shares_outputs
+            recipe, call.request(recipe.settings.specialize, op.others), wanted, shares_outputs
         )
         forward, backward = (op.derive(role, getattr(halves, role)).name for role in ("forward", "backward"))
         split = Split(
@@ -123,37 +123,37 @@ class TracedGradient:
 
     def _run(self, args: Sequence[Any]) -> Any:
         with internals.below_autograd():
-            return call(self._op.overload, self._op.schema, args)
+            return self._op.schema.call(self._op.overload, args)
 
-    def _mutate(self, made: Call) -> Any:
-        op, leaves = self._op, made.leaves
+    def _mutate(self, call: TracedCall) -> Any:
+        op, leaves = self._op, call.leaves
         mutated = {
             name: x for name, x in leaves.tensors.items() if leaves.parameters[name] in op.schema.mutates
         }
-        missing_gradient.refuse_mutation(mutated, made.error)
-        result = self._record(made, *spread(schema.results(op.schema, self._run(made.args))), None)
+        missing_gradient.refuse_mutation(mutated, call.error)
+        result = self._record(call, *spread(schema.results(op.schema, self._run(call.args))), None)
         missing_gradient.record_mutation(op.name, mutated, leaves.values)
         return result
 
     def _record(
-        self, made: Call, results: Sequence[Any], groups: tuple[int, ...], derived: Derivation | None
+        self, call: TracedCall, results: Sequence[Any], groups: tuple[int, ...], derived: Derivation | None
     ) -> Any:
         """Gives a Python node to the results, of which any beyond the `groups` are saved values."""
-        derivation.recording.result = (made, tuple(results), groups, derived)
+        derivation.recording.result = (call, tuple(results), groups, derived)
         with internals.allow_single_level_function():
-            return schema.pack(group(self._function.apply(*made.leaves.values), groups))
+            return schema.pack(group(self._function.apply(*call.leaves.values), groups))
 
     @cached_property
     def _function(self) -> Any:
         (registered, setup_context), op = self.rules, self._op
 
         def forward(ctx: Any, *values: Any) -> Any:
-            (made, results, groups, derived), derivation.recording.result = derivation.recording.result, None
+            (call, results, groups, derived), derivation.recording.result = derivation.recording.result, None
             ctx.backward_op = None
             if registered is not None:
-                ctx.tto_outline = made.leaves.rebuilder()(range(len(values))), groups
+                ctx.tto_outline = call.leaves.rebuilder()(range(len(values))), groups
                 if setup_context is not None:
-                    _set_up(setup_context, ctx, made, schema.pack(group(results, groups)))
+                    _set_up(setup_context, ctx, call, schema.pack(group(results, groups)))
             elif derived is not None:
                 derived.save(ctx, values, results)
             else:
@@ -181,9 +181,9 @@ def _derivation(split: Split, binding: Binding, is_prebuilt: bool) -> Derivation
     return Derivation(split.saves, forward, backward, tuple(places), unread, is_prebuilt, split.constants)
 
 
-def _set_up(setup_context: Callable[..., Any], ctx: Any, made: Call, output: Any) -> None:
+def _set_up(setup_context: Callable[..., Any], ctx: Any, call: TracedCall, output: Any) -> None:
     """As `custom_op` calls it."""
-    pairs = list(zip(made.schema.parameters, made.args, strict=True))
+    pairs = list(zip(call.schema.parameters, call.args, strict=True))
     inputs = tuple(value for parameter, value in pairs if not parameter.is_keyword_only)
     if named := {parameter.name: value for parameter, value in pairs if parameter.is_keyword_only}:
         setup_context(ctx=ctx, inputs=inputs, keyword_only_inputs=named, output=output)

@@ -11,7 +11,7 @@ from torch_tvm_ops.pytorch.declaration import Declaration
 from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.schema import Schema
 
-from .calls import Call
+from .calls import TracedCall
 
 
 class Served(Protocol):
@@ -23,13 +23,15 @@ class Served(Protocol):
     @property
     def overload(self) -> Any: ...
     @property
+    def has_own_backward(self) -> bool: ...
+    @property
     def voice(self) -> Voice: ...
     @property
     def others(self) -> Others: ...
 
-    def call(self, args: Sequence[Any], device_type: str | None = None) -> Call: ...
+    def call(self, args: Sequence[Any], device_type: str | None = None) -> TracedCall: ...
 
-    def find(self, call: Call) -> tuple[Member, Binding]: ...
+    def find(self, call: TracedCall) -> tuple[Member, Binding]: ...
 
     def derive(self, role: str, function: TracedFunction) -> Declaration:
         """Defines another op, which serves this one."""

@@ -5,7 +5,6 @@ import sys
 import weakref
 from typing import Any
 
-from torch_tvm_ops.frontends.traced.function import call
 from torch_tvm_ops.pytorch import internals, schema
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.arrangement import Leaves, group, spread
@@ -30,12 +29,12 @@ def register(op: Served) -> None:
 def _run(op: Served, args: list[Any]) -> Any:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    made, leaves = op.call(args), Leaves(op.schema, args)
+    call, leaves = op.call(args), Leaves(op.schema, args)
     tensors = {name: x for name, x in leaves.tensors.items() if isinstance(x, DTensor)}
     if plain := [name for name, x in leaves.tensors.items() if name not in tensors and x.dim()]:
-        raise made.error(f"argument {plain[0]!r} is a plain tensor among DTensors; distribute it first")
+        raise call.error(f"argument {plain[0]!r} is a plain tensor among DTensors; distribute it first")
     mesh = next(iter(tensors.values())).device_mesh
-    member, binding = op.find(made)
+    member, binding = op.find(call)
     signature = member.signature
     shapes = {name: signature.inputs[name].shape for name in tensors}
     assert signature.arrangement
@@ -53,12 +52,12 @@ def _run(op: Served, args: list[Any]) -> Any:
     local = dict(leaves.given)
     for name, tensor in tensors.items():
         if leaves.parameters[name] in op.schema.mutates and list(tensor.placements) != placements(name):
-            raise made.error(
+            raise call.error(
                 f"argument {name!r} is mutated, so it must be replicated, or sharded along a dimension "
                 f"whose slices the function treats apart; its placements are {tensor.placements}"
             )
         local[name] = internals.local_tensor(tensor, placements(name))
-    result = call(op.overload, op.schema, leaves.rebuilder()(list(local.values())))
+    result = op.schema.call(op.overload, leaves.rebuilder()(list(local.values())))
     outputs, groups = spread(schema.results(op.schema, result))
     wholes = []
     for name, output in zip(signature.outputs, outputs, strict=True):

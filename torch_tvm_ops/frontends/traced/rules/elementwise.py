@@ -99,9 +99,8 @@ def _div(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor
         return mapped(site, FORMULAS["floor_divide"], a, b)
     if rounding_mode == "trunc":
         return mapped(site, lambda x, y: FORMULAS["trunc"](cast(FORMULAS["div"](x, y), site.dtype)), a, b)
-    if (
-        site.sizes.gpu_case and isinstance(b, int | float) and b and math.isfinite(1 / b)
-    ):  # as torch does there
+    # On the GPU, torch multiplies by a number's inverse.
+    if site.sizes.gpu_case and isinstance(b, int | float) and b and math.isfinite(1 / b):
         return mapped(site, FORMULAS["mul"], a, 1 / b)
     return mapped(site, FORMULAS["div"], a, b)
 

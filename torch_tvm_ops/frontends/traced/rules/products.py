@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_tvm_ops.compiler.ir import shaping
+from torch_tvm_ops.compiler.ir import index, shaping
 from torch_tvm_ops.compiler.ir.scalar import apply
 from torch_tvm_ops.compiler.ir.tensor import Tensor
 from torch_tvm_ops.compiler.operators import contraction, convolution, pooling
@@ -14,9 +14,16 @@ from torch_tvm_ops.spec import dtypes
 from .site import Site, fixed, rule
 
 
+def _is_one_row(site: Site, a: Tensor) -> bool:
+    """One token through a linear layer is a sum along each row of the weights. It is bound by memory, and a
+    launch costs the host a fraction of a call of cuBLAS."""
+    is_linear = site.step.arguments["mat2"].order == (1, 0) and a.dtype in ("float16", "bfloat16", "float32")
+    return bool(site.sizes.gpu_case) and is_linear and a.shape[0] is index.ONE
+
+
 @rule("mm.default", "bmm.default")
 def _product(site: Site, a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype != b.dtype or not contraction.is_faster_as_loops(site.sizes, a, b):
+    if a.dtype != b.dtype or not (_is_one_row(site, a) or contraction.is_faster_as_loops(site.sizes, a, b)):
         raise Unsupported("ATen is as fast")
     inner = shaping.replaced(b.shape, len(b.shape) - 2, a.shape[-1])
     return contraction.product_as_loops(a, site.sizes.conform(b, inner))
