@@ -198,8 +198,11 @@ class DerivedBackward final : public torch::autograd::Node {
       else stack[i] = at::zeros_symint(stack[i].toSymIntVector(), options(i));
     }
     call(gradient, gradient.backward, stack);
-    for (size_t i = 0; i < results.size(); ++i)
-      if (gradient.places[i].value >= 0) results[i] = std::move(stack[gradient.places[i].value]).toTensor();
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (gradient.places[i].value < 0) continue;
+      at::Tensor result = std::move(stack[gradient.places[i].value]).toTensor();
+      if (result.scalar_type() != c10::kBool) results[i] = std::move(result);  // A trace's way to say None.
+    }
     return results;
   }
 

@@ -37,6 +37,12 @@ __global__ void axpy(const float* x, const float* y, float a, float* out, int n)
 """
 
 
+def shifted(
+    x: torch.Tensor, more: list[torch.Tensor], step: int = 1, *, mode: str = "tanh"
+) -> list[torch.Tensor]:
+    return [torch.nn.functional.gelu(x @ more[0] * 0.5**step, approximate=mode).T, x.sort().values]
+
+
 def main(folder):
     gate = tto.tvm_op("released::gate", GATE)
     decay = tto.tvm_op("released::decay", DECAY, mutates_args=("state",))
@@ -48,6 +54,8 @@ def main(folder):
     square = tto.tvm_op("released::square", SQUARE)
     builds = [square.build(each, arch=arch) for each in (x[0], x.double()) for arch in ("cpu", "sm_90")]
     tto.save(folder / "open.tto", builds)
+    traced = tto.torch_op("released::shifted", shifted)
+    tto.save(folder / "traced.tto", [traced.build(x[:32], [x], arch=arch) for arch in ("cpu", "sm_90")])
     (folder / "ops.pickle").write_bytes(pickle.dumps({"gate": gate, "add": tto.vector_add}))
 
 

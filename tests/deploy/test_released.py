@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support.traced import assert_like_eager
 
 import torch_tvm_ops as tto
 from torch_tvm_ops.builder import runtime
 from torch_tvm_ops.deploy import manifest
 
-RELEASES = sorted(bundle.parent for bundle in Path(__file__).parents[1].glob("data/*/ops.tto"))
+DATA = Path(__file__).parents[1] / "data"
+RELEASES = sorted(bundle.parent for bundle in DATA.glob("*/ops.tto"))
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundles hold x86-64 code")
 
 
@@ -71,10 +73,22 @@ def test_an_open_op(release, device):
         torch.testing.assert_close((square(x), *torch.autograd.grad(square(x).sum(), x)), (x * x, 2 * x))
 
 
-def test_a_manifest_is_written_again_as_it_was_read(release):
-    for bundle in release.glob("*.tto"):
-        with zipfile.ZipFile(bundle) as archive:
-            assert manifest.read(data := archive.read("manifest.json")).to_bytes() == data
+@pytest.mark.parametrize("bundle", DATA.glob("*/traced.tto"), ids=lambda bundle: bundle.parent.name)
+def test_a_traced_op(bundle, device):
+    op = tto.load(bundle)["shifted"]
+    x, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 7), (7, 3)))
+    assert_like_eager(
+        lambda x, w: op(x, [w], 2),
+        lambda x, w: [F.gelu(x @ w / 4, approximate="tanh").T, x.sort().values],
+        x,
+        w,
+    )
+
+
+@pytest.mark.parametrize("bundle", sorted(DATA.glob("*/*.tto")), ids=lambda path: str(path.relative_to(DATA)))
+def test_a_manifest_is_written_again_as_it_was_read(bundle):
+    with zipfile.ZipFile(bundle) as archive:
+        assert manifest.read(data := archive.read("manifest.json")).to_bytes() == data
 
 
 def test_pickled_ops(release, device):

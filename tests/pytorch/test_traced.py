@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 import tomllib
+import warnings
 from importlib.metadata import EntryPoint
 
 import pytest
@@ -84,10 +85,23 @@ def test_a_functions_own_backward_is_the_gradient_at_every_order(name, device):
 
 def test_an_unused_output_leaves_the_backward_with_the_forwards_values(name):
     scale = [2.0]
-    op = of_tensors(name, lambda x: (x * torch.rand_like(x) * scale[0], x.sqrt()))
-    used, _ = op(x := torch.tensor([1.0, 0.0, 1.0], requires_grad=True))
+    op = of_tensors(name, lambda x, w: (x * torch.rand_like(x) * scale[0], x.sqrt() * w))
+    x, w = (torch.tensor([1.0, 0.0, 1.0], requires_grad=True) for _ in range(2))
+    with torch.autograd.set_detect_anomaly(True):
+        used, _ = op(x, w)
     scale[0] = 5.0
-    assert_same(torch.autograd.grad(used.sum(), x)[0] * x, used)
+    used.sum().backward()
+    assert_same([x.grad * x, w.grad], [used, None])
+
+
+def test_transforms_see_a_random_ops_draws(name):
+    op, x = of_tensors(name, lambda x: x * torch.rand_like(x)), torch.ones(64, requires_grad=True)
+    a, b = torch.compile(
+        lambda x: (op.op([x])[0], checkpoint(op.op, [x], use_reentrant=False)[0]), backend="aot_eager"
+    )(x)
+    assert not torch.equal(a, b) and torch.equal(torch.autograd.grad(b.sum(), x)[0], b)
+    rows = torch.vmap(lambda zero: zero + op(x.detach())[0], randomness="different")(torch.zeros(2))
+    assert not torch.equal(*rows)
 
 
 def test_vmap_keeps_a_registered_backward(name):
@@ -215,6 +229,17 @@ def test_the_back_end_with_dynamic_shapes_a_graph_break_and_buffers(device):
             grads = torch.autograd.grad(halves[1].square().sum(), list(each.parameters()))
             found.append((halves, grads, list(each.buffers())))
         assert_same(*found, atol=1e-3, rtol=1e-3)
+
+
+def test_the_back_end_with_one_piece_of_a_tensor_and_a_size_from_data():
+    def function(x):
+        low, high = (x @ x).chunk(2, -1)
+        return (low @ x[:3] + high.sum()).unbind()[1], x[x > 0].sin().sum()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), warnings.catch_warnings():
+        warnings.filterwarnings("error", "the tvm_ops")
+        compiled = torch.compile(function, backend=compile_graph, fullgraph=True)
+        assert_like_eager(compiled, function, torch.randn(6, 6, requires_grad=True), atol=1e-4, rtol=1e-4)
 
 
 def test_the_back_end_is_one_call_for_a_graph(device):

@@ -144,6 +144,7 @@ def _write_signature(signature: Signature) -> dict[str, object]:
             for output, layout in zip(signature.returns, arrangement.layouts, strict=True)
         ],
         "groups": arrangement.groups,
+        "random": arrangement.is_random,
     }  # fmt: skip
 
 
@@ -181,7 +182,11 @@ def _read_signature(entry: Record, schema: Schema) -> Signature:
             tuple(entry.items("mutates", str)),
             _formulas(entry, "requires"),
             arrangement=Arrangement(
-                tuple(entry.items("structure", int)), entry.get("device", str), groups, layouts
+                tuple(entry.items("structure", int)),
+                entry.get("device", str),
+                groups,
+                layouts,
+                entry.get("random", bool),
             ),
         )
         is_grouped = [n >= 0 for n in groups] == [kind.is_list for kind in schema.returns]

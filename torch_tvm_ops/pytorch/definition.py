@@ -138,6 +138,11 @@ class Definition(Declaration):
             return self.schema.call(functools.partial(self.vmap_rule, info, dims), full)
         return self.default_vmap(info, dims, full)
 
+    def under_vmap(self, *args: Any) -> Any:
+        """Any call under vmap passes here, if the name has ever been a traced op's."""
+        with internals.past_vmap_mode():
+            return self.schema.call(self.overload, args)
+
     def default_vmap(self, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> Any:
         return batching.vmap(self, info.batch_size, in_dims, args)
 

@@ -69,7 +69,10 @@ def backward(ctx: Any, grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tens
             args[position] = scalar
     args += [None if grad is None or i in ctx.constants else _dense(grad) for i, grad in enumerate(grads)]
     results = schema.unpack(ctx.backward_op(*args))
-    return tuple(None if place is None else results[place] for place in ctx.places)
+    found = [None if place is None else results[place] for place in ctx.places]
+    return tuple(
+        None if x is None or x.dtype == torch.bool else x for x in found
+    )  # A trace's way to say None.
 
 
 def _dense(grad: torch.Tensor) -> torch.Tensor:

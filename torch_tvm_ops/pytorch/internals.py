@@ -66,6 +66,10 @@ def without_autocast() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_keyset("AutocastCPU") | _keyset("AutocastCUDA"))
 
 
+def past_vmap_mode() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(_keyset("FuncTorchVmapMode"))
+
+
 def single_level_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function = type(SingleLevelFunction)(name, (SingleLevelFunction,), members)

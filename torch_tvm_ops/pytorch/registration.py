@@ -70,6 +70,7 @@ class Registration:
         self.current = definition
         self._native: runtime.NativeOp | None = None
         self._autocast: dict[str, torch.library.Library] = {}  # by dispatch key
+        self._for_traces: torch.library.Library | None = None
         self._callees: set[str] = set()  # the ops that its libraries call
         self._declare()
         self.packet = internals.packet(self._name)
@@ -130,6 +131,9 @@ class Registration:
     def _adopt(self, definition: Definition) -> None:
         definition.packet, definition.install = self.packet, functools.partial(self.install, definition)
         definition.with_native = functools.partial(self.with_native, definition)
+        if definition.schema.is_traced and self._for_traces is None:
+            self._for_traces = self._library()
+            self._for_traces.impl(self._short_name, self._kernel("under_vmap"), "FuncTorchVmapMode")
         definition.restart = functools.partial(self.restart, definition)
 
     def _library(self) -> torch.library.Library:

@@ -40,6 +40,7 @@ class Arrangement:
     device_type: str
     groups: tuple[int, ...]  # for each of the schema's results, the length of its list
     layouts: tuple[Layout, ...]  # for each of the signature's
+    is_random: bool = False  # It draws from torch's generator.
 
 
 class Leaves:

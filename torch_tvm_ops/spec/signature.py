@@ -88,6 +88,11 @@ class Signature:
         )
         return Schema(tuple(arguments), tuple(output.kind for output in self.returns), self.mutates)
 
+    @property
+    def is_random(self) -> bool:
+        """As far as is known: only a trace says."""
+        return self.arrangement is not None and self.arrangement.is_random
+
     @cached_property
     def inputs(self) -> dict[str, TensorType]:
         return {p.name: p.type for p in self.parameters if isinstance(p.type, TensorType)}

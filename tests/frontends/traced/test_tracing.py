@@ -45,7 +45,7 @@ def test_sizes_of_0_and_1_have_traces_of_their_own(name, device, order):
 
 def test_what_python_decides_becomes_a_guard(name, device):
     def function(x: Tensor, p: float, k: int) -> Tensor:
-        assert isinstance(p, float) and isinstance(k, int)
+        assert isinstance(p, float) and isinstance(k, int) and isinstance(x.shape[0] + 1, int)
         y = x * 2 if x.shape[0] % 2 or p * 2 > 1 else x - k // -2
         return y + 1 if x.is_contiguous() and x.dtype == torch.float32 and k > 0 else y
 
@@ -61,6 +61,14 @@ def test_what_python_decides_becomes_a_guard(name, device):
     ]:
         assert_same(op(*args), function(*args))
     assert traces(op) == 6
+
+
+def test_a_scalar_is_not_rounded_to_its_tensors_dtype(name, device):
+    def function(x: Tensor, sign: float) -> Tensor:
+        return x * torch.tensor(65536.0) * math.copysign(1, sign)
+
+    x = torch.full((3,), 1e-3, dtype=torch.float16, device=device)
+    assert_like_eager(tto.torch_op(name, function), function, x, -0.0)
 
 
 def test_every_kind_of_argument(name, device):
@@ -317,11 +325,14 @@ OUTSIDE = torch.ones(3)
 REFUSED = {
     "decides something from a tensor's data": lambda x: x + 1 if x.sum() > 0 else x,
     "from outside the function.*pass it as an argument": lambda x: x + OUTSIDE,
-    "writes to 'tensors_0'.*mutates_args": lambda x: x[1:].add_(1),
+    "writes to 'tensors'.*mutates_args": lambda x: x[1:].add_(1),
     "changes the shape or strides": lambda x: x.unsqueeze_(0),
     "reads a tensor's memory": lambda x: torch.from_numpy(x.numpy()),
     "lies in its storage": lambda x: x.as_strided((2,), (1,), 1),
     "generator of its own": lambda x: torch.randn(3, generator=torch.Generator()),
+    "an argument's .grad": lambda x: x if x.grad is None else x - x.grad,
+    "assigns to a tensor's .data": lambda x: setattr(x, "data", x * 2),
+    "sets the generator's state": lambda x: (torch.manual_seed(1), torch.rand_like(x))[1],
     "RuntimeError": lambda x: x.view(2, 2),
 }
 

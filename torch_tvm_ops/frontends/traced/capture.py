@@ -24,10 +24,10 @@ from . import refusals
 from .apart import apart
 from .formulas import SYMBOLIC, NoFormula
 from .header import Header, is_input
+from .numbers import Numbers, disguised
 from .others import Others
-from .stand_ins import Example, StandIns, disguised
+from .stand_ins import Example, StandIns
 from .steps import Steps
-from .subscripts import Subscripts
 
 T = TypeVar("T")
 Table = dict[Any, Callable[..., Any]]
@@ -52,6 +52,7 @@ class Captured:
     module: torch.fx.GraphModule  # It takes the leaves that are tensors or symbols.
     stand_ins: StandIns
     pinned_by: str  # the line that would not take symbols, if numbers had to do instead
+    reseeds: list[str]  # the lines that set the generator's state
 
     @property
     def inputs(self) -> list[str]:
@@ -62,6 +63,8 @@ class Captured:
         dense = (name for name, x in examples if isinstance(x, Example) and x.is_dense)
         header = Header(self.stand_ins.values, dense, request.device)
         steps = Steps(self.module, self.inputs, header.formulas, request.device, request.others)
+        if self.reseeds and steps.is_random:
+            raise refusals.Refused(f"{refusals.RESEEDS}\n  {self.reseeds[0]}")
         header.require_guards(self.stand_ins.shape_env)
         return header, steps
 
@@ -79,9 +82,9 @@ def capture(request: Request, function: OfLeaves, read: Callable[[Captured], T],
         for pinned in attempts:
             try:
                 stand_ins = StandIns(request.examples, pinned)
-                return read(
-                    Captured(_record(request, function, stand_ins, decompositions), stand_ins, pinned_by)
-                )
+                with refusals.watching_the_generator() as reseeds:
+                    module = _record(request, function, stand_ins, decompositions)
+                return read(Captured(module, stand_ins, pinned_by, reseeds))
             except Exception as error:
                 if isinstance(error, refusals.Refused) or pinned is attempts[-1]:
                     raise refusals.explained(request.name, error) from error
@@ -99,6 +102,7 @@ def _settings() -> Iterator[None]:
 
     with (
         mock.patch("math.sqrt", sqrt),
+        torch.autograd.set_detect_anomaly(False),
         torch._inductor.config.patch(enable_auto_functionalized_v2=False),
         torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False),
     ):
@@ -132,9 +136,9 @@ def _record(
         leaves = stand_ins.values | dict(zip(inputs, map(disguised, values), strict=True))
         tensors = {name: x for name, x in leaves.items() if isinstance(x, FunctionalTensor)}
         with (
-            refusals.Watch(tensors, request.mutable),
+            refusals.Watch(tensors, request.mutable, request.leaves.parameters),
             refusals.WatchMethods(tensors.values()),
-            Subscripts(),
+            Numbers(),
             _Opening(request.others),
             torch.no_grad(),
         ):
@@ -143,7 +147,7 @@ def _record(
             raise refusals.Refused(refusals.CAPTURED)
         changed = {name: x for name, x in tensors.items() if has_data_mutation(x)}
         if strays := [name for name in changed if name not in request.mutable]:
-            raise refusals.Refused(refusals.undeclared(strays[0]))
+            raise refusals.Refused(refusals.undeclared(request.leaves.parameters[strays[0]]))
         return outputs, changed
 
     def traced(*values: Any) -> list[Any]:

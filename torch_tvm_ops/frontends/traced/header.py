@@ -1,6 +1,6 @@
 """The signature of a trace: the calls that its graph holds for, and the shapes and strides that they give."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch_tvm_ops.spec.gradient import with_free_output_names
 from torch_tvm_ops.spec.signature import DYNAMIC, Parameter, Signature, TensorType
 
 from .formulas import SYMBOLIC, Formulas
-from .steps import Value
+from .steps import Steps, Value
 
 _KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.dtype: "int"}
 
@@ -56,7 +56,9 @@ class Header:
         return Parameter(name, TensorType(name_of(value.dtype), shape, strided=is_strided, on_cpu=on_cpu))
 
     def _require_equal(self, name: str, formula: Expr) -> None:
-        if formula != name:
+        if formula == -expr.INT64_MAX - 1:  # The bits of -0.0, which no literal spells.
+            self._conditions.append(expr.apply("<", name, -expr.INT64_MAX))
+        elif formula != name:
             self._conditions.append(expr.apply("==", name, formula))
 
     def require_guards(self, shape_env: Any) -> None:
@@ -80,26 +82,20 @@ class Header:
         }
 
     def signature(
-        self,
-        outputs: Sequence[Value],
-        mutates: Iterable[str],
-        structure: tuple[int, ...],
-        groups: tuple[int, ...],
+        self, steps: Steps, structure: tuple[int, ...], groups: tuple[int, ...], mutable: Collection[str]
     ) -> Signature:
+        outputs = [as_returned(value, steps.inputs.values()) for value in steps.outputs]
         written = [buffer_and_layout(output) for output in outputs]
+        device_type = "cuda" if self._device.type == "meta" else self._device.type
+        layouts = tuple(layout for _, layout in written)
         signature = Signature(
             self._parameters,
             tuple(
                 TensorType(output.dtype, shape) for output, (shape, _) in zip(outputs, written, strict=True)
             ),
-            tuple(mutates),
+            tuple(name for name in steps.inputs if name in mutable),
             tuple(dict.fromkeys(condition for condition in self._conditions if condition != 1)),
-            arrangement=Arrangement(
-                structure,
-                "cuda" if self._device.type == "meta" else self._device.type,
-                groups,
-                tuple(layout for _, layout in written),
-            ),
+            arrangement=Arrangement(structure, device_type, groups, layouts, steps.is_random),
         )
         return with_free_output_names(signature)
 

@@ -5,6 +5,9 @@ Each half is a function again, and so becomes a traced op. Both take their argum
 
     forward     the leaves                                    ->  the outputs, and then the saved values
     backward    the leaves, the saved values, the gradients   ->  the gradients of the leaves that have one
+
+A gradient that only unused outputs lead to is None in eager. An op cannot return that, and gives a bool
+tensor.
 """
 
 import itertools
@@ -25,7 +28,6 @@ from . import cut
 from .capture import Captured, Request, capture
 from .function import PACKED, Flat, TracedFunction
 from .header import is_input
-from .recipe import signature_of
 from .refusals import Refused
 from .replay import is_check, replay, vanishing
 from .steps import describe
@@ -70,7 +72,7 @@ def differentiate(
             insert_deferred_runtime_asserts(captured.module, captured.stand_ins.shape_env, request.name)
         graph = _Joint(captured, seeded, flat, [*map(names.index, reached)], steps.is_random)
         steps.outputs = steps.outputs[: len(graph.outputs)]
-        signature = signature_of(header, steps, request.leaves.structure, flat.groups, ())
+        signature = header.signature(steps, request.leaves.structure, flat.groups, ())
         # Computed again after a change, a shared output would take every argument, and draw anew.
         saves = graph.choose_saves(shares_outputs and not graph.is_random and not graph.unread)
         content = digest(content, repr(signature), repr(saves), function.fingerprint)
@@ -167,7 +169,11 @@ class _Joint:
         seeds = {seed: grads[position] for seed, position in pairs if grads[position] is not None}
         known = self._placed(leaves) | dict(zip(self._cut.saved, saved, strict=True)) | seeds
         zeros = vanishing(self._module, seeds, {*self._seeds} - seeds.keys())
-        return replay(self._module, known, self._grads, self._cut.facts, zeros)
+        results = replay(self._module, known, self._grads, self._cut.facts, zeros)
+        return [
+            x.new_empty(0, dtype=torch.bool) if node in zeros else x
+            for node, x in zip(self._grads, results, strict=True)
+        ]
 
     # The graph has lost the function's detaches and custom backwards, so a second derivative
     # goes back to the function.

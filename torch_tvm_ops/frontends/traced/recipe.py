@@ -17,7 +17,6 @@ from torch_tvm_ops.spec.signature import Signature
 from . import decompositions
 from .capture import Captured, Request, capture
 from .function import Flat, Settings, TracedFunction
-from .header import Header, as_returned
 from .steps import Steps, describe
 
 PINS_BEFORE_WARNING = 4
@@ -27,7 +26,6 @@ class TraceRecipe(Recipe):
     def __init__(self, steps: Steps, assertions: Mapping[Expr, str], fast_math: bool) -> None:
         self._steps, self._assertions, self._fast_math = steps, assertions, fast_math
         self.fingerprint = digest(describe(steps, assertions), fast_math)
-        self.is_random = steps.is_random
 
     def generate(self, case: Case) -> Program:
         """A rule may fix a small size, such as a window's. All of the graph is then built again for that
@@ -74,20 +72,13 @@ def trace(function: TracedFunction, request: Request) -> Member:
 
     def read(captured: Captured) -> tuple[Member, dict[str, Any]]:
         header, steps = captured.read(request)
-        signature = signature_of(header, steps, request.leaves.structure, flat.groups, request.mutable)
+        signature = header.signature(steps, request.leaves.structure, flat.groups, request.mutable)
         assertions = header.assertions(captured.stand_ins.shape_env)
         return member_of(signature, steps, assertions, function.settings), _pins(captured)
 
     member, pins = capture(request, flat, read, decompositions.table())
     _warn_of_pins(function, request.name, pins)
     return member
-
-
-def signature_of(
-    header: Header, steps: Steps, structure: tuple[int, ...], groups: tuple[int, ...], mutable: Any
-) -> Signature:
-    outputs = [as_returned(value, steps.inputs.values()) for value in steps.outputs]
-    return header.signature(outputs, [name for name in steps.inputs if name in mutable], structure, groups)
 
 
 def member_of(

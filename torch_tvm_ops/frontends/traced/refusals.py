@@ -1,14 +1,18 @@
 """What a traced function may not do. Each error has the user's line, and what to do instead."""
 
+import contextlib
 import functools
 import linecache
+import pkgutil
 import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -40,6 +44,17 @@ _NO_SHAPES = (
 _MEMORY = (
     "it reads a tensor's memory from Python, and a traced tensor has none; use torch's operators, or an Op"
 )
+RESEEDS = (
+    "it draws random numbers and sets the generator's state, as a seed, fork_rng and a checkpoint do; "
+    "do that outside the op"
+)
+_GRAD = "it uses an argument's .grad, which an op is not given; pass the gradients as arguments"
+_DATA = "it assigns to a tensor's .data; write to it with copy_"
+_SEEDERS = (
+    "torch.manual_seed", "torch.seed", "torch.set_rng_state", "torch.random.manual_seed",
+    "torch.random.set_rng_state", "torch.cuda.manual_seed", "torch.cuda.manual_seed_all",
+    "torch.cuda.set_rng_state",
+)  # fmt: skip
 _OFFSET = "it depends on where an argument lies in its storage; take a slice of the argument instead"
 
 
@@ -60,7 +75,11 @@ def is_users(file: str) -> bool:
 def _line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first that is the user's."""
     for frame, number in frames:
-        if is_users(file := frame.f_code.co_filename):
+        is_torchs = (frame.f_code.co_filename, frame.f_code.co_name) == (
+            "<string>",
+            "<lambda>",
+        )  # make_fx makes one.
+        if is_users(file := frame.f_code.co_filename) and not is_torchs:
             return f'File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'.rstrip()
     return ""
 
@@ -88,15 +107,37 @@ def explained(name: str, error: Exception) -> CompileError:
     return kind(f"cannot trace {name}: {why}\n  {line_of(error)}".rstrip())
 
 
+@contextlib.contextmanager
+def watching_the_generator() -> Iterator[list[str]]:
+    """Gives the lines at which this thread sets the generator's state. A trace cannot, and so that is left
+    undone."""
+    lines, thread = list[str](), threading.get_ident()
+
+    def watched(seeder: Callable[..., Any]) -> Callable[..., Any]:
+        def note(*args: Any, **kwargs: Any) -> Any:
+            return lines.append(users_line()) if threading.get_ident() == thread else seeder(*args, **kwargs)
+
+        return note
+
+    with contextlib.ExitStack() as patches:
+        for name in _SEEDERS:
+            patches.enter_context(mock.patch(name, watched(pkgutil.resolve_name(name))))
+        yield lines
+
+
 class Watch(TorchDispatchMode):
     """Sees each operator before functionalization does."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, arguments: Mapping[str, FunctionalTensor], mutable: Iterable[str]) -> None:
-        """`arguments` are by the name to report them under."""
+    def __init__(
+        self, arguments: Mapping[str, FunctionalTensor], mutable: Iterable[str], parameters: Mapping[str, str]
+    ) -> None:
+        """All three go by the leaves' names."""
         super().__init__()
-        self._constant = {storage(x): name for name, x in arguments.items() if name not in mutable}
+        self._constant = {
+            storage(x): parameters[name] for name, x in arguments.items() if name not in mutable
+        }
         self._arguments = arguments
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -148,6 +189,13 @@ class WatchMethods(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
         if name in ("data_ptr", "numpy", "__array__", "__dlpack__"):
             raise Refused(_MEMORY)
+        attribute = (
+            getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
+        )
+        if attribute == "grad" and storage(args[0]) in self._storages:
+            raise Refused(_GRAD)
+        if (attribute, name) == ("data", "__set__"):
+            raise Refused(_DATA)
         if name == "storage_offset" or (name.startswith("as_strided") and _has_offset(name, args, kwargs)):
             if (
                 isinstance(args[0], FunctionalTensor)

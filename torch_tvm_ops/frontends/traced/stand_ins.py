@@ -5,8 +5,6 @@ constants, as they broadcast and squeeze unlike any other, and the symbols then 
 """
 
 import itertools
-import math
-import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from .formulas import hint
-from .refusals import is_users, users_line
+from .refusals import users_line
 
 
 @dataclass(frozen=True)
@@ -74,26 +72,10 @@ class StandIns:
             return torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
 
     def _number(self, value: Any, is_pinned: bool) -> Any:
-        if is_pinned or type(value) not in (int, float) or not math.isfinite(value) or abs(value) >= 2**62:
+        if is_pinned or type(value) not in (int, float) or not abs(value) < 2**62 or repr(value) == "-0.0":
             return value
         symbol = self.shape_env.create_unspecified_symbol(value, next(self._sources), DimDynamic.DYNAMIC)
         create = (
             self.shape_env.create_symintnode if type(value) is int else self.shape_env.create_symfloatnode
         )
         return create(symbol, hint=value)
-
-
-def disguised(value: Any) -> Any:
-    """A symbolic argument that passes the user's `isinstance(k, int)`, as the real one would, but not
-    torch's."""
-    return _DISGUISES[type(value)](value.node) if type(value) in _DISGUISES else value
-
-
-def _disguise(symbolic: type, plain: type) -> type:
-    def seen_as(self: object) -> type:
-        return plain if is_users(sys._getframe(1).f_code.co_filename) else type(self)
-
-    return type(symbolic.__name__, (symbolic,), {"__class__": property(seen_as)})
-
-
-_DISGUISES = {torch.SymInt: _disguise(torch.SymInt, int), torch.SymFloat: _disguise(torch.SymFloat, float)}

@@ -186,11 +186,10 @@ class Steps:
             self._known[node] = [self._get(args[0]), *results]
         elif target is aten.copy_.default and (written := self._get(args[0])) in self.inputs.values():
             new = self._get(args[1])
-            if (new.dtype, new.shape, new.is_plain) != (
-                written.dtype,
-                written.shape,
-                True,
-            ) or not written.is_plain:
+            is_alike = (
+                new.is_plain and written.is_plain and (new.dtype, new.shape) == (written.dtype, written.shape)
+            )
+            if not is_alike:
                 new = self._step(aten.copy.default, args, kwargs, node.meta["val"])
             self._known[node] = self.new_values[written.name] = new
         elif (same := _unchanged(node)) is not None:
@@ -199,7 +198,7 @@ class Steps:
             if not target.name().startswith("aten::sym_") or target in _ASSUMPTIONS:
                 self._known[node] = self._step(target, args, kwargs, node.meta.get("val"), node)
         elif isinstance(target, torch._ops.HigherOrderOperator):
-            raise Refused(f"it uses {target}, which holds a graph of its own")
+            raise Refused(f"it uses {target}, which is not one operator")
 
     def _step(
         self, target: Any, args: Any, kwargs: dict[str, Any], fakes: Any, node: Node | None = None
@@ -236,13 +235,21 @@ class Steps:
         return results
 
     def _measured(self, size: Any) -> list[str]:
-        """The name of a symbol that comes from data, where it is first met."""
-        symbols = size.node._expr.free_symbols if isinstance(size, SYMBOLIC) else ()
-        new = [symbol for symbol in symbols if symbol not in self._formulas.names]
-        new = [symbol for symbol in new if symbol not in size.node.shape_env.backed_var_to_val]
-        for symbol in new:
-            self._formulas.names[symbol] = f"{expr.MEASURED}_{len(self._formulas.names)}"
-        return [str(self._formulas.names[symbol]) for symbol in new]
+        """The name of a symbol that comes from data, where it is first met. torch may have renamed it
+        since."""
+        if not isinstance(size, SYMBOLIC):
+            return []
+        names, backed = self._formulas.names, size.node.shape_env.backed_var_to_val
+        first, now = (
+            [s for s in formula.free_symbols if s not in backed]
+            for formula in (size.node._expr, size.node.expr)
+        )
+        if not (new := [symbol for symbol in (*now, *first) if symbol not in names]) or (
+            now and now[0] in names
+        ):
+            return []
+        names |= dict.fromkeys(new, name := f"{expr.MEASURED}_{len(names)}")
+        return [name]
 
     def _mark_views(self, step: Step) -> None:
         source = next(iter(step.arguments.values()))

@@ -23,7 +23,7 @@ from torch_tvm_ops.frontends.traced import decompositions
 from torch_tvm_ops.frontends.traced.formulas import SYMBOLIC, NoFormula
 from torch_tvm_ops.frontends.traced.function import Settings, TracedFunction
 from torch_tvm_ops.frontends.traced.header import Header
-from torch_tvm_ops.frontends.traced.recipe import member_of, signature_of
+from torch_tvm_ops.frontends.traced.recipe import member_of
 from torch_tvm_ops.frontends.traced.refusals import Refused
 from torch_tvm_ops.frontends.traced.steps import Steps, is_view
 from torch_tvm_ops.pytorch import registration
@@ -85,7 +85,8 @@ def _boxed(module: GraphModule) -> Callable[[list[Any]], Any]:
 def _as_one_op(module: GraphModule, settings: Settings) -> GraphModule:
     try:
         return _Splitter(module).outer(settings)
-    except (Refused, NoFormula) as why:
+    except (Refused, NoFormula) as error:
+        why = error if isinstance(error, Refused) else f"the host cannot work out {error}"
         warnings.warn(f"the tvm_ops back end leaves a graph to eager PyTorch, as {why}", stacklevel=2)
         return module
 
@@ -132,10 +133,9 @@ class _Splitter:
     def _resolve(self, node: Node) -> Any:
         if node not in self._known:
             root, value = _root(node), node.meta["val"]
-            is_alone = root not in self._shared and root not in self._known
-            if root is not node and not (
-                is_alone and torch._prims_common.is_non_overlapping_and_dense_or_false(value)
-            ):
+            is_alone = root not in self._shared and root not in self._known and torch.is_tensor(value)
+            is_direct = is_alone and node.target is not operator.getitem and _is_dense(value)
+            if root is not node and not is_direct:
                 self._known[node] = self._outer.node_copy(node, self._resolve)
             else:
                 result = self._outer.call_function(operator.getitem, (self._call, len(self._outputs)))
@@ -172,9 +172,13 @@ class _Splitter:
             call.traced_on,
         )
         steps = Steps(inner[0], call.leaves.given, header.formulas, call.traced_on, request.others)
-        signature = signature_of(header, steps, call.leaves.structure, (len(self._outputs),), request.mutable)
+        signature = header.signature(steps, call.leaves.structure, (len(self._outputs),), request.mutable)
         function.add(member_of(signature, steps, {}, settings))
         return op
+
+
+def _is_dense(fake: torch.Tensor) -> bool:
+    return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(fake))
 
 
 def _is_contiguous(fake: torch.Tensor) -> bool:

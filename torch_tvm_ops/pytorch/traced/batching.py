@@ -25,7 +25,7 @@ def vmap(op: Served, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> 
     rebuild = leaves.rebuilder()
     given = {name: x.movedim(dims[name], 0) if name in dims else x for name, x in leaves.given.items()}
     batched = rebuild(list(given.values()))
-    if overload := _whole(op, tuple(dims), info.randomness, batched):
+    if overload := _whole(op, tuple(dims), batched):
         outputs, groups = spread(schema.results(op.schema, op.schema.call(overload, batched)))
     else:
         outputs, groups = _loop(
@@ -43,13 +43,11 @@ def _dims_by_leaf(of: Schema, in_dims: Sequence[Any], args: Sequence[Any]) -> di
     return {name: dim for name, dim in zip(Leaves(of, args).tensors, flat, strict=True) if dim is not None}
 
 
-def _whole(op: Served, names: tuple[str, ...], randomness: str, args: Sequence[Any]) -> Any:
+def _whole(op: Served, names: tuple[str, ...], args: Sequence[Any]) -> Any:
     if not isinstance(plain := op.recipe, TracedFunction) or op.has_own_backward:
         return None
-    function, differentiated = (
-        _batched(f, op.schema, names, randomness) for f in (plain.function, plain.differentiated)
-    )
-    fingerprint = digest(plain.fingerprint, names, randomness)
+    function, differentiated = (_batched(f, op.schema, names) for f in (plain.function, plain.differentiated))
+    fingerprint = digest(plain.fingerprint, names)
     whole = op.derive(
         "vmap", TracedFunction(function, op.schema, plain.settings, fingerprint, differentiated)
     )
@@ -58,24 +56,20 @@ def _whole(op: Served, names: tuple[str, ...], randomness: str, args: Sequence[A
         return None
     try:
         whole.member(args)
-    except CompileError as error:
-        if "randomness" in str(error):  # A loop would draw as if it were "different".
-            raise
+    except CompileError:
         whole.recipe.cannot_trace = True
         return None
     return whole.overload
 
 
-def _batched(
-    function: Callable[..., Any], of: Schema, names: tuple[str, ...], randomness: str
-) -> Callable[..., Any]:
+def _batched(function: Callable[..., Any], of: Schema, names: tuple[str, ...]) -> Callable[..., Any]:
     def batched(*args: Any, **kwargs: Any) -> Any:
         flat = Flat(function, of, leaves := Leaves(of, [*args, *kwargs.values()]))
 
         def one(*slices: torch.Tensor) -> list[torch.Tensor]:
             return flat(list((leaves.given | dict(zip(names, slices, strict=True))).values()))
 
-        outputs = torch.vmap(one, randomness=randomness)(*(leaves.given[name] for name in names))
+        outputs = torch.vmap(one)(*(leaves.given[name] for name in names))
         return schema.pack(group(outputs, flat.groups))
 
     return batched

@@ -15,6 +15,7 @@ from torch_tvm_ops.pytorch import internals, registration
 from torch_tvm_ops.pytorch.declaration import Declaration
 from torch_tvm_ops.pytorch.definition import Definition
 from torch_tvm_ops.pytorch.deriver import Define
+from torch_tvm_ops.spec.arrangement import Leaves
 from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
@@ -121,10 +122,21 @@ class TracedDefinition(Definition):
 
     def call_with_gradient(self, *args: Any) -> Any:
         sharding.register(self)
+        tensors = Leaves(self.schema, args).tensors.values()
+        # A compiler would merge two equal calls, or make one again for a checkpoint, unless it saw the draws.
+        if torch.is_grad_enabled() and any(map(internals.is_traced, tensors)) and self.is_random(args):
+            self.note_compiled(self.member(self._adapted(args)))
+            return self.gradient.unfolded(args, self.unfolded)
         return self.gradient.dispatch(self._adapted(args))
 
     def fake(self, *args: Any) -> Any:
         member, _ = self.find(call := self.call(self._adapted(args)))
+        self.note_compiled(member)
+        sharding.register(self)
+        return call.empty_results(member.signature, lambda: torch.library.get_ctx().new_dynamic_size())
+
+    def note_compiled(self, member: Member) -> None:
+        """Puts the trace in the keys of torch.compile's caches."""
         self._was_traced = True
         if self.schema != PACKED:  # The ops that serve a gradient have their content in their names.
             with internals.outside_tracing(), following_imports():
@@ -134,8 +146,21 @@ class TracedDefinition(Definition):
             self._compiled.add(digest(member.recipe.fingerprint, self.edition, rules))
             self._compiled.update(split.backward for split in self.recipe.splits)
             internals.mark_for_compile_caches(self.name, digest(sorted(self._compiled)))
-        sharding.register(self)
-        return call.empty_results(member.signature, lambda: torch.library.get_ctx().new_dynamic_size())
+
+    def is_random(self, args: Sequence[Any]) -> bool:
+        return self.member(self._adapted(args)).signature.is_random
+
+    def unfolded(self, *args: Any) -> Any:
+        """Runs the function itself, for a transform that must see the operators in it."""
+        if not isinstance(self.recipe, TracedFunction):
+            raise self.call(args).error(
+                "torch needs its function for this transform, and a bundle holds none"
+            )
+        return self.schema.call(functools.partial(self.recipe.as_its_op, self.name), args)
+
+    def under_vmap(self, *args: Any) -> Any:
+        """Each member of a batch may need its own random numbers, even if no argument is batched."""
+        return self.unfolded(*args) if self.is_random(args) else super().under_vmap(*args)
 
     def default_vmap(self, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> Any:
         return batching.vmap(self, info, in_dims, args)
@@ -163,9 +188,8 @@ class _Others:
         with internals.outside_tracing():
             plain = torch.utils._pytree.tree_map(without_symbols, arguments)
             if isinstance(op, TracedDefinition):
-                (_, traced), binding = op.find(op.call(arguments))
-                is_random = getattr(traced.untuned(), "is_random", False)
-                return Callee(None, Case(binding, CPU), digest(name, traced.fingerprint), is_random)
+                (signature, traced), binding = op.find(op.call(arguments))
+                return Callee(None, Case(binding, CPU), digest(name, traced.fingerprint), signature.is_random)
             case, recipe = Case(op.bind(plain), CPU, general=True), op.member(plain).recipe
             with locks.compiler, following_imports():
                 content = digest(name, repr(case.signature), recipe.content(case), op.fuse)

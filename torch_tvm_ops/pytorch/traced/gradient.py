@@ -75,6 +75,15 @@ class TracedGradient:
         assert split.signature.arrangement
         return self._record(call, results, split.signature.arrangement.groups, derived)
 
+    def unfolded(self, args: Sequence[Any], run: Callable[..., Any]) -> Any:
+        """For a call that `run` makes of torch's operators. They have their own gradients, unless one is
+        registered."""
+        if not self._op.has_own_backward:
+            return run(*args)
+        with torch.no_grad():
+            results = schema.results(self._op.schema, run(*args))
+        return self._record(self._op.call(args), *spread(results), None)
+
     def split(
         self, call: TracedCall, shares_outputs: bool, wanted: Sequence[str] = ()
     ) -> tuple[Split, Binding] | None:

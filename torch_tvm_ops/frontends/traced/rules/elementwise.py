@@ -24,12 +24,17 @@ from .site import Site, rule
 
 def mapped(site: Site, formula: Formula, *operands: Any, dtype: str | None = None) -> Tensor:
     """`formula` of the operands in `dtype`, which is the result's unless it is given."""
-    dtype = dtype or site.dtype
-    wide = dtypes.widened(dtype)
+    common = dtype or site.dtype
+    wide = dtypes.widened(common)
+    # A tensor with no dimensions is as a number, such as a loss scale that float16 cannot hold.
+    firsts = [common if dtype or (isinstance(x, Tensor) and x.shape) else wide for x in operands]
     spread = [site.sizes.expand(x, site.shape) if isinstance(x, Tensor) else x for x in operands]
 
     def element(at: list[Node]) -> Node:
-        values = (cast(cast(x[at], dtype) if isinstance(x, Tensor) else x, wide) for x in spread)
+        values = (
+            cast(cast(x[at], first) if isinstance(x, Tensor) else x, wide)
+            for x, first in zip(spread, firsts, strict=True)
+        )
         return cast(formula(*values), site.dtype)
 
     return compute(site.shape, element)

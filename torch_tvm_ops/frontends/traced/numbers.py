@@ -1,0 +1,62 @@
+"""Has symbolic sizes and scalars act as plain ones would, where Python or torch would tell them apart."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .refusals import is_users
+
+_ARITHMETIC = [
+    f"__{side}{name}__"
+    for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
+    for side in ("", "r")
+]
+
+
+class Numbers(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            args = (*_selected(args[0], args[1]), *args[2:])
+        result = func(*args, **kwargs or {})
+        return torch.Size(map(disguised, result)) if type(result) is torch.Size else disguised(result)
+
+
+def disguised(value: Any) -> Any:
+    """A symbol that passes the user's `isinstance(k, int)`, as the real number would, but not torch's."""
+    return _DISGUISES[type(value)](value.node) if type(value) in _DISGUISES else value
+
+
+def _disguise(symbolic: type, plain: type) -> type:
+    def seen_as(self: object) -> type:
+        return plain if is_users(sys._getframe(1).f_code.co_filename) else type(self)
+
+    def keeping_it(name: str) -> Any:
+        return lambda *operands: disguised(getattr(symbolic, name)(*operands))
+
+    members = {name: keeping_it(name) for name in (*_ARITHMETIC, "__neg__") if hasattr(symbolic, name)}
+    return type(symbolic.__name__, (symbolic,), {**members, "__class__": property(seen_as)})
+
+
+_DISGUISES = {torch.SymInt: _disguise(torch.SymInt, int), torch.SymFloat: _disguise(torch.SymFloat, float)}
+
+
+def _selected(tensor: torch.Tensor, subscript: Any) -> tuple[torch.Tensor, Any]:
+    """The tensor less the dimensions that symbols pick from, and the rest of the subscript. torch's own
+    `x[:, k]` would take the value of k, and so cost a build for each position."""
+    items = subscript if type(subscript) is tuple else (subscript,)
+    is_basic = all(
+        x is None or x is ... or type(x) in (int, slice) or isinstance(x, torch.SymInt) for x in items
+    )
+    if not is_basic or not any(isinstance(item, torch.SymInt) for item in items):
+        return tensor, subscript
+    unnamed = tensor.dim() - sum(item is not None and item is not ... for item in items)
+    rest, dim = [], 0
+    for item in items:
+        if isinstance(item, torch.SymInt):
+            tensor = tensor.select(dim, item)
+        else:
+            rest.append(item)
+            dim += unnamed if item is ... else item is not None
+    return tensor, tuple(rest)
