@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 
 from examples.llama_ops import random_model
+from torch_tvm_ops.builder import runtime
 from torch_tvm_ops.pytorch.traced.backend import compile_graph
 
 from .model import STEPS, decoder, gap, trainer
@@ -60,6 +61,13 @@ def first_call(part: str, contender: str, layers: int, folder: Path) -> float:
     return time.perf_counter() - start
 
 
+def first_call_with_runtime(part: str, layers: int, folder: Path) -> float:
+    """As after `python -m torch_tvm_ops prebuild`. The runtime is the one that the first process built."""
+    use_caches(folder)
+    runtime.offer(runtime.path())
+    return first_call(part, "tvm_ops", layers, folder / "again")
+
+
 def later_calls(part: str, layers: int, folder: Path) -> tuple[dict[str, float], float]:
     """Microseconds for a step of each, and how far our losses are from Inductor's."""
     use_caches(folder)
@@ -85,11 +93,13 @@ def main() -> bool:
                 c: in_new_process(first_call, part, c, options.layers, Path(name))
                 for c in ("tvm_ops", "Inductor")
             }
+            prebuilt = in_new_process(first_call_with_runtime, part, options.layers, Path(name))
             times, drift = in_new_process(later_calls, part, options.layers, Path(name))
         print(f"{hardware()}: {part}\n| Back end | First call, s | A step, ms |\n|---|---|---|")
         for contender, cost in times.items():
             seconds = f"{first[contender]:.1f}" if contender in first else "-"
             print(f"| {contender} | {seconds} | {cost / 1e3:.2f} |")
+        print(f"With only the C++ runtime built beforehand, our first call takes {prebuilt:.1f} s.")
         speed, target = times["Inductor"] / times["tvm_ops"], 1.3 if part == "decode" else 1.0
         results.append(report(f"{part}, speed over Inductor's", speed, at_least=target))
         results.append(

@@ -20,8 +20,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def layer(x: Tensor, weights: list[Tensor], cos: Tensor, sin: Tensor, eps: float = 1e-5) -> Tensor:
     """x is [batch, tokens, width], and `cos` and `sin` are [tokens, a head's depth]."""
     first_norm, wq, wk, wv, wo, second_norm, gate, up, down = weights
-    h = rms_norm(x, first_norm, eps)
-    q, k, v = (F.linear(h, w).unflatten(-1, (-1, cos.shape[-1])).transpose(1, 2) for w in (wq, wk, wv))
+    h, depth = rms_norm(x, first_norm, eps), int(cos.shape[-1])
+    q, k, v = (F.linear(h, w).unflatten(-1, (-1, depth)).transpose(1, 2) for w in (wq, wk, wv))
     q, k = rotate(q, cos, sin), rotate(k, cos, sin)
     attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     x = x + F.linear(attended.transpose(1, 2).flatten(2), wo)
@@ -29,7 +29,7 @@ def layer(x: Tensor, weights: list[Tensor], cos: Tensor, sin: Tensor, eps: float
     return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
 
 
-# The weights' sizes never change, and it is traced sooner with numbers for them than with symbols.
+# The weights' sizes and the depth never change, and it is traced sooner with numbers than with symbols.
 decoder_layer = tto.torch_op("examples::decoder_layer", layer, specialize="weights")
 
 

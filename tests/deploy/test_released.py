@@ -73,7 +73,7 @@ def test_an_open_op(release, device):
         torch.testing.assert_close((square(x), *torch.autograd.grad(square(x).sum(), x)), (x * x, 2 * x))
 
 
-@pytest.mark.parametrize("bundle", DATA.glob("*/traced.tto"), ids=lambda bundle: bundle.parent.name)
+@pytest.mark.parametrize("bundle", sorted(DATA.glob("*/traced.tto")), ids=lambda bundle: bundle.parent.name)
 def test_a_traced_op(bundle, device):
     op = tto.load(bundle)["shifted"]
     x, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 7), (7, 3)))

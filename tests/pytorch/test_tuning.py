@@ -22,7 +22,7 @@ def test_the_fastest_is_kept_and_no_argument_is_changed_by_trials(gpu_code, name
         call()
         return times.pop(0)
 
-    monkeypatch.setattr(definition, "_can_run", lambda binding, target: True)
+    monkeypatch.setattr(definition.Definition, "can_run", lambda *_: True)
     monkeypatch.setattr(tuning, "microseconds", clock)
     source = script("x[n, d]", BODY.format(0.5))
     for _ in range(2):  # Defined again, it is found in the cache: the clock has no more times to give.

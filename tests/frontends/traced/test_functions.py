@@ -340,7 +340,7 @@ REFUSED = {
 @pytest.mark.parametrize("why", REFUSED)
 def test_what_cannot_be_traced_is_refused_with_its_line(name, why):
     x = torch.ones(3)
-    with pytest.raises(tto.CompileError, match=rf"(?s){why}.*test_tracing.py\", line \d+\n.*lambda x"):
+    with pytest.raises(tto.CompileError, match=rf"(?s){why}.*test_functions.py\", line \d+\n.*lambda x"):
         of_tensors(name, REFUSED[why])(x)
     assert_same(x, OUTSIDE)
 
