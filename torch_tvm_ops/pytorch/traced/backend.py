@@ -8,6 +8,7 @@ import itertools
 import operator
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -120,8 +121,8 @@ class _Splitter:
             operator.call, tuple([self._known[n] for n in part] for part in self._lists)
         )
         self._outputs: list[Node] = []
-        roots = [_root(node) for node in self._returned if isinstance(node, Node)]
-        self._shared = {root for root in roots if roots.count(root) > 1}
+        roots = Counter(_root(node) for node in self._returned if isinstance(node, Node))
+        self._shared = {root for root, count in roots.items() if count > 1}
 
     def outer(self, settings: Settings) -> GraphModule:
         self._outer.output(torch.fx.map_arg(self._returned, self._resolve))

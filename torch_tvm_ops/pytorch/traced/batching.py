@@ -18,7 +18,8 @@ from .served import Served
 
 
 def vmap(op: Served, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> tuple[Any, Any]:
-    leaves, dims = Leaves(op.schema, args), _dims_by_leaf(op.schema, in_dims, args)
+    leaves = Leaves(op.schema, args)
+    dims = _dims_by_leaf(leaves, in_dims, args)
     for name in leaves.tensors:
         if leaves.parameters[name] in op.schema.mutates and name not in dims:
             raise op.call(args).error(f"under vmap, the mutated argument {name!r} must be batched")
@@ -34,13 +35,13 @@ def vmap(op: Served, info: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> 
     return schema.pack(group(outputs, groups)), schema.pack(group([0] * len(outputs), groups))
 
 
-def _dims_by_leaf(of: Schema, in_dims: Sequence[Any], args: Sequence[Any]) -> dict[str, int]:
+def _dims_by_leaf(leaves: Leaves, in_dims: Sequence[Any], args: Sequence[Any]) -> dict[str, int]:
     flat = []
     for value, dim in zip(args, in_dims, strict=True):
         items = value if isinstance(value, list | tuple) else [value]
         pairs = zip(items, dim if isinstance(dim, list | tuple) else [dim] * len(items), strict=True)
         flat += [own for item, own in pairs if isinstance(item, torch.Tensor)]
-    return {name: dim for name, dim in zip(Leaves(of, args).tensors, flat, strict=True) if dim is not None}
+    return {name: dim for name, dim in zip(leaves.tensors, flat, strict=True) if dim is not None}
 
 
 def _whole(op: Served, names: tuple[str, ...], args: Sequence[Any]) -> Any:

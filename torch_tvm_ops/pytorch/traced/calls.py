@@ -43,9 +43,9 @@ class TracedCall:
             (one, first), (other, second), *_ = elsewhere.items()
             raise self.error(f"argument {second!r} is on {other}, but argument {first!r} is on {one}")
         self.device = next(iter(elsewhere), torch.device("cpu"))
-        self.on_cpu = {leaf for leaf, x in tensors.items() if x.device.type == "cpu" and elsewhere}
         self.device_type = device_type or ("cpu" if self.device.type == "meta" else self.device.type)
-        self.on_cpu = self.on_cpu if self.device_type != "cpu" else set()
+        may_mix = bool(elsewhere) and self.device_type != "cpu"
+        self.on_cpu = {leaf for leaf, x in tensors.items() if may_mix and x.device.type == "cpu"}
         self.traced_on = self.device if self.device.type == self.device_type else _stand_in(self.device_type)
         with internals.outside_tracing():
             self._plain = [without_symbols(value) for value in self.leaves.values]
