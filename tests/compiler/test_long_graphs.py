@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from support.graphs import assert_like_torch, define, emit
+from support.traced import assert_same, of_tensors
 from tvm import relax
 from tvm.relax import op as R
 
+from torch_tvm_ops.compiler import rules
 from torch_tvm_ops.compiler.codegen import values
 
 
@@ -67,3 +69,22 @@ def test_ops_that_differ_only_in_a_constant_get_their_own_builds(name, dtype):
     for number, weights in enumerate(([1, 2, 3, 4], [1, 2, 3, 5])):
         constant = relax.const(np.array(weights, dtype))
         assert define(f"{name}_{number}", constant.__add__, ((4,), x.dtype))(x).tolist() == weights
+
+
+def test_repeated_layers_are_scheduled_once_and_keep_their_own_tensors(name, gpu_code, monkeypatch):
+    def layers(x, *weights):
+        sums = []
+        for w in weights:  # A column sum of many rows has working memory.
+            x = (x.softmax(-1) * w).t().contiguous().t() @ torch.eye(64, device=x.device)
+            sums.append((x * w).sum(0))
+        return x, *sums
+
+    scheduled, schedule = [], rules.schedule
+    monkeypatch.setattr(rules, "schedule", lambda *args: scheduled.append(1) or schedule(*args))
+    counts = []
+    for depth in (3, 6):
+        args = torch.randn(700, 64, device=gpu_code), *torch.randn(depth, 64, device=gpu_code).unbind()
+        op = of_tensors(f"{name}_{depth}", layers, specialize=["tensors"])
+        assert_same(op(*args), layers(*args), atol=1e-4, rtol=1e-4)
+        counts.append(len(scheduled) - sum(counts))
+    assert counts[0] == counts[1] > 0

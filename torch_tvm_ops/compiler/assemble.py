@@ -27,6 +27,7 @@ from .passes import checks, fusion
 from .passes.aten_products import send_products_to_aten
 from .passes.fusion import Group, Step
 from .passes.inlining import Stored, inline
+from .repeats import Repeats
 from .schedules import scatter
 
 # Room is left for the threads of a last block, which count past the data's end.
@@ -85,6 +86,7 @@ def _assemble(
     _check_in_place(items, stored, homes)
     work: list[Kernel | Call] = []
     called: set[Call] = set()
+    repeats = Repeats(context)
     for item in items:
         if isinstance(item, Result):
             if (call := item.call) not in called:
@@ -95,13 +97,13 @@ def _assemble(
             for step in item.steps:
                 step.offset = context.home(step.tensor).offset(step.indices)
             has_work = any(step.tensor.size is not index.ZERO for step in item.steps)
-            work += rules.schedule(context, item) if has_work else []
+            work += repeats.schedule(item) if has_work else []
         else:
             definition = stored.definitions[item]
             assert isinstance(definition, Scatter) and isinstance(definition.base, Computed)
             # The base is copied first, unless the scatter updates its own argument in place.
             if not isinstance(item, Scatter) or item.base is not homes.get(item):
-                work += rules.schedule(context, fusion.alone(item, definition.base))
+                work += repeats.schedule(fusion.alone(item, definition.base))
             work.append(scatter.schedule(replace(context, notes=[]), item, definition))
     return link(context, graph, stored, work, fast_math)
 
@@ -119,18 +121,21 @@ def link(
 
 
 def _names(kernels: Sequence[Kernel]) -> dict[Kernel, str]:
-    """Kernels that differ only in what they are passed, as those of repeated layers do, get one name,
-    and so are compiled once."""
+    """Kernels that differ only in what they are passed, such as their sizes, get one name, and so are
+    compiled once."""
     by_code: dict[tvm_ffi.StructuralKey, str] = {}
-    names = {}
+    names: dict[Kernel, str] = {}
     for position, kernel in enumerate(kernels):
+        if kernel.original:
+            names[kernel] = names[kernel.original]
+            continue
         code = tvm_ffi.StructuralKey(kernel.function(kernel.pattern))
         names[kernel] = by_code.setdefault(code, f"tto_{kernel.pattern}_{position}")
     return names
 
 
 def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> str:
-    distinct = {name: kernel for kernel, name in names.items()}
+    distinct = {name: kernel for kernel, name in names.items() if not kernel.original}
     module = tvm.IRModule({name: kernel.function(name) for name, kernel in distinct.items()})
     target = program.case.target
     if not target.is_cuda:

@@ -83,9 +83,7 @@ class Host:
     def _view(self, tensor: Tensor | View) -> View:
         if isinstance(tensor, View):
             return tensor
-        strides = [index.product(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
-        dense = View(tensor, index.ZERO, tensor.shape, list(getattr(tensor, "strides", None) or strides))
-        return self._stored.views.get(tensor, dense)
+        return self._stored.views.get(tensor) or View.of(tensor)
 
     def _integer(self, value: Node) -> str:
         return self._program.local(index.to_expr(value))

@@ -42,6 +42,7 @@ class Kernel(Values):
         super().__init__(context)
         self.pattern = pattern
         self.choice = Choice()
+        self.original: Kernel | None = None  # of one that only repeats it on other tensors
         self.headers: set[str] = set()  # those of csrc/kernels that it needs besides collectives.cuh
         self.grid = self.block = self.cluster = index.ONE
         self._threads: list[tuple[Any, int]] = []

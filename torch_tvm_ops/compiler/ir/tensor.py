@@ -162,6 +162,12 @@ class View:
     is_whole: bool = False  # of an opaque result, which is passed on as it came
     is_copied: bool = False  # The operator changes it, so it gets a copy, which follows its results.
 
+    @staticmethod
+    def of(tensor: Tensor) -> "View":
+        """All of it, as it lies."""
+        dense = [index.product(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
+        return View(tensor, index.ZERO, tensor.shape, list(getattr(tensor, "strides", None) or dense))
+
 
 @dataclass(eq=False)
 class Call:

@@ -1,5 +1,6 @@
 """Matrix products and einsum. ATen runs the products of floats, unless the GPU has a better rule."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 
 from torch_tvm_ops.compiler.ir import index, shaping
@@ -62,19 +63,29 @@ def _best_product(sizes: Sizes, a: Tensor, b: Tensor) -> Tensor:
     return batched_product(a, b)
 
 
+# A model's residual stream is one long chain of Maps, which each of its products would go through again.
+_known: "weakref.WeakKeyDictionary[Tensor, bool]" = weakref.WeakKeyDictionary()
+
+
 def _is_decoded(operand: Tensor) -> bool:
     """Whether it is elementwise work on a quantised matrix, and not rows that integers pick."""
 
     def values_of(tensor: Tensor) -> list[Tensor]:
-        if not isinstance(tensor, Map):
+        if not isinstance(tensor, Map) or tensor in _known:
             return []
         picks = [
             node for node in find("checked", tensor.value) if index.static(node.args[1]) not in _TABLE_SIZES
         ]
-        return [node.attr for node in walk(tensor.value, skip=picks) if node.op == "load"]
+        sources[tensor] = [node.attr for node in walk(tensor.value, skip=picks) if node.op == "load"]
+        return sources[tensor]
 
-    leaves = (tensor for tensor in reachable([operand], values_of) if not isinstance(tensor, Map))
-    return any(is_quantised(leaf.dtype) and len(leaf.shape) > 1 for leaf in leaves)
+    sources: dict[Tensor, list[Tensor]] = {}
+    for tensor in reachable([operand], values_of):
+        if tensor in sources:
+            _known[tensor] = any(_known[source] for source in sources[tensor])
+        elif not isinstance(tensor, Map):
+            _known[tensor] = is_quantised(tensor.dtype) and len(tensor.shape) > 1
+    return _known[operand]
 
 
 def _as_matrix(x: Tensor) -> Tensor:

@@ -56,6 +56,7 @@ class _Tile:
     threads: int
     width: int  # of a vector, where a side's extent allows one
     narrow: int | None = None  # the side that was cut down to a short axis
+    may_overrun = False  # An idle thread's place may lie outside the tile, or be another's.
 
     @property
     def slots(self) -> int:
@@ -86,6 +87,8 @@ class _Tile:
 class _FlatTile(_Tile):
     """Whole short lines that follow each other in memory, as those of an [n, 17] tensor do. They are one
     long run, in shared memory too, so a vector may go on from the end of one line into the next."""
+
+    may_overrun = True
 
     @staticmethod
     def of(tile: _Tile, short: Node) -> "_FlatTile":
@@ -223,7 +226,7 @@ def schedule(context: Context, plan: Plan) -> list[Kernel]:
     ]
     start_loads(kernel, (value for _, _, values, _ in loads for value in values))
     for lanes, place, values, shared in loads:
-        with kernel.when(lanes.active) if isinstance(tile, _FlatTile) else contextlib.nullcontext():
+        with kernel.when(lanes.active) if tile.may_overrun else contextlib.nullcontext():
             for at, value in zip(lanes.expand(place), values, strict=True):
                 kernel.write(shared, at, scalar.cast(value, shared.dtype))
     kernel.do("__syncthreads")
