@@ -9,6 +9,8 @@ from torch_tvm_ops.compiler.operators import contraction, convolution, pooling
 from torch_tvm_ops.compiler.operators.operands import wide
 from torch_tvm_ops.compiler.operators.pooling import Window
 from torch_tvm_ops.compiler.operators.sizes import Unsupported
+from torch_tvm_ops.compiler.passes.contractions import is_at_most
+from torch_tvm_ops.compiler.passes.windows import SHORT
 from torch_tvm_ops.spec import dtypes
 
 from .site import Site, fixed, rule
@@ -21,10 +23,20 @@ def _is_one_row(site: Site, a: Tensor) -> bool:
     return bool(site.sizes.gpu_case) and is_linear and a.shape[0] is index.ONE
 
 
+def _fix_if_tiny(site: Site, a: Tensor, b: Tensor) -> None:
+    """A batch of 3 x 3 matrices gets a build of its own, as most of a kernel's work for any other size would
+    be to divide by the sides."""
+    case, sides = site.sizes.gpu_case, (*a.shape[1:], b.shape[-1])
+    if case and len(a.shape) == 3 and all(is_at_most(case, side, SHORT) for side in sides):
+        for side in sides:
+            case.value_up_to(index.to_expr(side), SHORT)
+
+
 @rule("mm.default", "bmm.default")
 def _product(site: Site, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != b.dtype or not (_is_one_row(site, a) or contraction.is_faster_as_loops(site.sizes, a, b)):
         raise Unsupported("ATen is as fast")
+    _fix_if_tiny(site, a, b)
     inner = shaping.replaced(b.shape, len(b.shape) - 2, a.shape[-1])
     return contraction.product_as_loops(a, site.sizes.conform(b, inner))
 
