@@ -12,6 +12,7 @@ from support.traced import assert_like_eager, assert_same, of_tensors, steps, tr
 from torch import Tensor
 
 import torch_tvm_ops as tto
+from torch_tvm_ops.frontends.traced import decompositions
 from torch_tvm_ops.pytorch.traced.backend import compile_graph
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
@@ -366,3 +367,23 @@ def test_wrong_definitions_and_calls(name):
         tto.torch_op(name, lies)(OUTSIDE)
     with pytest.raises(tto.CallError, match="broadcast"):
         of_tensors(f"{name}_add", torch.add)(OUTSIDE, torch.ones(4))
+
+
+def test_a_gradient_counts_the_distinct_indices_of_each_call(name, device):
+    def function(x, positions, value):
+        return x.index_fill(1, positions, value)
+
+    op, value = of_tensors(name, function), torch.tensor(1.0, device=device, requires_grad=True)
+    for positions in ([0, 1, 1, 2], [3, 3, 3, 3]):
+        assert_like_eager(
+            op, function, torch.randn(5, 5, device=device), torch.tensor(positions, device=device), value
+        )
+
+
+def test_a_shape_that_torch_found_by_running_on_zeros_is_checked(name, monkeypatch):
+    monkeypatch.delitem(decompositions.table(), torch.ops.aten._unique.default)
+    op = of_tensors(name, lambda x: torch.ones_like(torch._unique(x)[0]).sum())
+    try:
+        assert op(torch.tensor([0, 1, 1, 2])) == [3]  # Later releases of torch have a fake kernel for it.
+    except RuntimeError as error:
+        assert "_unique returned Long[3]" in str(error)

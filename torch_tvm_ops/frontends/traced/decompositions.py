@@ -34,12 +34,17 @@ _FOR_EACH = """
     rsqrt sigmoid sign sqrt sub tanh
 """
 
+# The one table that applies while a gradient is traced, too. torch has fake results only for `_unique2`.
+FOR_GRADIENTS: dict[Any, Callable[..., Any]] = {
+    aten._unique.default: lambda *args, **kwargs: aten._unique2(*args, **kwargs)[:2]
+}
+
 
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     names = (_ELEMENTWISE + _LOSSES + _REDUCTIONS + _MOVES).split()
     packets = [getattr(aten, name) for name in names if hasattr(aten, name)]
-    found = get_decompositions(packets)
+    found = get_decompositions(packets) | FOR_GRADIENTS
     found |= {op: f for op, f in core_aten_decompositions().items() if op.overloadpacket in packets}
     for name in _FOR_EACH.split():
         packet = getattr(aten, f"_foreach_{name}")

@@ -24,7 +24,7 @@ from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.gradient import SavedValue, Saves
 from torch_tvm_ops.spec.signature import Signature, TensorType
 
-from . import cut
+from . import cut, decompositions
 from .capture import Captured, Request, capture
 from .function import PACKED, Flat, TracedFunction
 from .header import is_input
@@ -86,7 +86,7 @@ def differentiate(
             TracedFunction(graph.backward, PACKED, settings, content, graph.backward_from_source),
         )
 
-    return capture(request, joint, read, {})
+    return capture(request, joint, read, decompositions.FOR_GRADIENTS)
 
 
 def _pull_back(outputs: list[Any], sources: list[Any], seeds: list[Any]) -> Sequence[Any]:

@@ -162,7 +162,9 @@ class Lowering:
                 call.results.append(None)
                 continue
             result.origin = self._sizes.operator
-            if any(extent in call.defines for extent in result.shape):
+            is_checked = isinstance(value, Value) and value.is_plain and step.has_guessed_shapes
+            result.is_opaque &= not is_checked  # The runtime compares all but an opaque result with its type.
+            if is_checked or any(extent in call.defines for extent in result.shape):
                 self.graph.measures.append(result)
         if step.is_effect:
             self._keep(call)
@@ -206,7 +208,7 @@ class Lowering:
         late = []
         for name, value in steps.new_values.items():
             if name in copied_back or not value.is_plain:
-                source = _whole(copy_of(memory.tensor(value))) if value.is_plain else memory.window(value)
+                source = View.of(copy_of(memory.tensor(value))) if value.is_plain else memory.window(value)
                 late.append([memory.window(steps.inputs[name]), source])
             else:
                 graph.outputs[name] = self._in_place(memory.tensor(value), graph.inputs[name])
@@ -232,11 +234,6 @@ class Lowering:
         is_update = isinstance(tensor, Scatter) and tensor.base is argument
         is_direct = is_update or (isinstance(tensor, Map) and argument.strides is None)
         return tensor if is_direct and tensor not in self.graph.outputs.values() else copy_of(tensor)
-
-
-def _whole(tensor: Tensor) -> View:
-    strides = [index.product(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
-    return View(tensor, index.ZERO, tensor.shape, strides)
 
 
 def _number_in(value: Value) -> Any:

@@ -25,6 +25,8 @@ from .refusals import Refused
 aten = torch.ops.aten
 # Besides those whose schemas say that they give views.
 _VIEWS = (aten._unsafe_view.default,)
+_SERVE_FAKES = [key for name, key in torch.DispatchKey.__members__.items() if name.startswith("Composite")]
+_SERVE_FAKES.append(torch.DispatchKey.Meta)
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,12 @@ class Step:
     @property
     def is_effect(self) -> bool:
         return not self.results and self.target not in _ASSUMPTIONS
+
+    @property
+    def has_guessed_shapes(self) -> bool:
+        """torch runs an operator that has no fake kernel on zeros, and other data may give other shapes."""
+        has_fake = any(map(self.target.has_kernel_for_dispatch_key, _SERVE_FAKES))
+        return self.target.namespace == "aten" and not has_fake and not self.sets
 
     @property
     def is_random(self) -> bool:
@@ -263,12 +271,13 @@ class Steps:
                     view.base = source.base or source
 
     def _drop_unused(self) -> None:
-        """A step that sets a size stays, as any formula may use that."""
+        """A step that sets a size stays, as any formula may use that. So does one that must check one."""
         for value in (*self.outputs, *self.new_values.values()):
             value.is_used = True
         kept = []
         for step in reversed(self.steps):
-            if step.is_effect or step.sets or any(value.is_used for value in values_in(step.results)):
+            is_needed = step.is_effect or step.sets or step.has_guessed_shapes
+            if is_needed or any(value.is_used for value in values_in(step.results)):
                 kept.append(step)
                 for value in values_in(step.arguments):
                     value.is_used = True
