@@ -1,11 +1,13 @@
 """SmolLM2-135M's architecture under `backend="tvm_ops"`, beside Inductor's default mode and
 `reduce-overhead`.
 
-Each first call is timed in a process of its own, with empty caches: for us, that includes the C++ runtime.
+Each first call is timed from `torch.compile`, in a process of its own with empty caches: for us, that
+includes the C++ runtime. `aot_eager` compiles nothing, and so is the floor for any back end on AOTAutograd.
 """
 
 import argparse
 import copy
+import functools
 import multiprocessing
 import os
 import sys
@@ -18,7 +20,6 @@ import torch
 
 from examples.llama_ops import random_model
 from torch_tvm_ops.builder import runtime
-from torch_tvm_ops.pytorch.traced.backend import compile_graph
 
 from .model import STEPS, decoder, gap, trainer
 from .timing import hardware, report, synchronize, wall_times
@@ -27,6 +28,7 @@ CONTENDERS = {
     "tvm_ops": {"backend": "tvm_ops"},
     "Inductor": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
+    "aot_eager": {"backend": "aot_eager"},
 }
 PARTS = {"decode": decoder, "train": trainer}
 
@@ -36,15 +38,20 @@ def use_caches(folder: Path) -> None:
         os.environ[variable] = str(folder / variable)
 
 
+def compiled(model, contender: str):
+    if contender == "tvm_ops" and contender not in torch.compiler.list_backends():  # run from a checkout
+        from torch_tvm_ops.pytorch.traced.entry import compile_graph
+
+        torch._dynamo.register_backend(compile_graph, contender)
+    return torch.compile(model, dynamic=False, **CONTENDERS[contender])
+
+
 def step_of(part: str, contender: str, layers: int):
-    if (
-        "tvm_ops" not in torch.compiler.list_backends()
-    ):  # The package is not installed, but run from a checkout.
-        torch._dynamo.register_backend(compile_graph, "tvm_ops")
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = random_model(layers).bfloat16()
-    step = PARTS[part](model, torch.compile(model, dynamic=False, **CONTENDERS[contender]))
+    once = functools.cache(lambda: compiled(model, contender))  # In the first step, whose time it is part of.
+    step = PARTS[part](model, lambda *args, **kwargs: once()(*args, **kwargs))
 
     def marked():
         torch.compiler.cudagraph_mark_step_begin()
@@ -91,7 +98,7 @@ def main() -> bool:
         with tempfile.TemporaryDirectory() as name:
             first = {
                 c: in_new_process(first_call, part, c, options.layers, Path(name))
-                for c in ("tvm_ops", "Inductor")
+                for c in ("tvm_ops", "Inductor", "aot_eager")
             }
             prebuilt = in_new_process(first_call_with_runtime, part, options.layers, Path(name))
             times, drift = in_new_process(later_calls, part, options.layers, Path(name))
@@ -107,6 +114,7 @@ def main() -> bool:
                 f"{part}, how much sooner the first call is", first["Inductor"] / first["tvm_ops"], at_least=3
             )
         )
+        print(f"with no compiler at all it would be {first['Inductor'] / first['aot_eager']:.2f}")
         if part == "train":
             print(f"largest relative gap in the losses: {drift:.3f}")
     return all(results)

@@ -135,7 +135,7 @@ class _Splitter:
         if node not in self._known:
             root, value = _root(node), node.meta["val"]
             is_alone = root not in self._shared and root not in self._known and torch.is_tensor(value)
-            is_direct = is_alone and node.target is not operator.getitem and _is_dense(value)
+            is_direct = is_alone and node.target is not operator.getitem and _has_no_gaps(value)
             if root is not node and not is_direct:
                 self._known[node] = self._outer.node_copy(node, self._resolve)
             else:
@@ -178,7 +178,7 @@ class _Splitter:
         return op
 
 
-def _is_dense(fake: torch.Tensor) -> bool:
+def _has_no_gaps(fake: torch.Tensor) -> bool:
     return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(fake))
 
 

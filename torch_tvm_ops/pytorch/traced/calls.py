@@ -63,7 +63,9 @@ class TracedCall:
             return None
         given = dict(zip(self.leaves.given, self._plain, strict=True))
         for name, declared in signature.inputs.items():
-            if declared.on_cpu != (name in self.on_cpu) or not (declared.strided or _is_dense(given[name])):
+            if declared.on_cpu != (name in self.on_cpu) or not (
+                declared.strided or _is_contiguous_and_aligned(given[name])
+            ):
                 return None
         try:
             binding = bind(self.name, signature, self._plain, any_device=True)
@@ -90,7 +92,7 @@ class TracedCall:
         for name, plain in zip(leaves, self._plain, strict=True):
             declared = signature.inputs.get(name)
             if declared and not declared.strided and name not in signature.mutates:
-                if isinstance(plain, torch.Tensor) and not _is_dense(plain):
+                if isinstance(plain, torch.Tensor) and not _is_contiguous_and_aligned(plain):
                     leaves[name] = leaves[name].clone(memory_format=torch.contiguous_format)
         return self.leaves.rebuilder()(list(leaves.values()))
 
@@ -152,7 +154,7 @@ class TracedCall:
             if isinstance(plain, torch.Tensor):
                 device = torch.device("cpu") if name in self.on_cpu else self.traced_on
                 examples[name] = Example(
-                    plain.dtype, tuple(plain.shape), plain.stride(), device, _is_dense(plain)
+                    plain.dtype, tuple(plain.shape), plain.stride(), device, _is_contiguous_and_aligned(plain)
                 )
             else:
                 examples[name] = given if isinstance(given, torch.dtype) else plain
@@ -173,7 +175,7 @@ def _stand_in(device_type: str) -> torch.device:
     return torch.device("cpu" if device_type == "cpu" else "cuda:0" if torch.cuda.is_available() else "meta")
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def _is_contiguous_and_aligned(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and tensor.storage_offset() * tensor.element_size() % 16 == 0
 
 
