@@ -116,3 +116,14 @@ def gpu_code(request, monkeypatch):
 
     emulator.install(monkeypatch)
     return "cpu"
+
+
+@pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_device(request, monkeypatch):
+    """A device on which Triton's kernels run: the GPU, or the CPU with Triton's interpreter."""
+    if request.param == "cuda":
+        return "cuda"
+    from support import interpreted_triton
+
+    interpreted_triton.install(monkeypatch)
+    return "cpu"

@@ -15,7 +15,7 @@ from .frontends.triton import TritonRecipe
 from .frontends.tvmscript import script_recipe
 from .keywords import CudaKeywords, LaunchKeywords, Sizes, TorchKeywords, TritonKeywords, TvmKeywords
 from .pytorch.op import Op, qualified
-from .pytorch.tuning import tuned
+from .pytorch.tuning import autotuned, tuned
 from .spec.fingerprint import digest
 from .spec.reader import Options, read_signature, strings
 from .spec.schema import Schema
@@ -68,7 +68,7 @@ def torch_op(
     def frontend(source: Any) -> tuple[Schema, Recipe]:
         fixed = strings(specialize, "specialize")
         schema = read_schema(source, strings(mutates_args, "mutates_args"), fixed)
-        settings = Settings(fixed, bool(fast_math), tuned if tune else Settings.finish)
+        settings = Settings(fixed, bool(fast_math), tuned if tune else autotuned)
         return schema, TracedFunction(
             source, schema, settings, digest(getattr(source, "__code__", None), bool(tune))
         )

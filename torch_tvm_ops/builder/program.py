@@ -83,6 +83,10 @@ class Program:
     _stub_actions: list[Action] = field(default_factory=list)  # those of the next function to be called
     _resources: dict[str, dict[str, cubin.Resources]] = field(default_factory=dict)  # by blob and kernel
 
+    def __post_init__(self) -> None:
+        # For what one launch alone needs. Host code that has temporaries moves it past them.
+        self.first_free_slot = len(self.case.signature.operands)
+
     def integer(self, value: Expr) -> str:
         """C for an expression. A name that is not the signature's is a local variable."""
         code = self._integer(folded := self.case.fold(value))

@@ -2,15 +2,17 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_tvm_ops.errors import CallError, CompileError
 from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
+from torch_tvm_ops.spec.expr import Expr
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
 from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.signature import Signature
@@ -29,6 +31,13 @@ class NoGradient(Exception):
     """A gradient cannot be derived. The message names what lacks a rule."""
 
 
+class Autotuner(NamedTuple):
+    """What a kernel's author has asked to be timed."""
+
+    key: Sequence[Expr]  # It is timed again for each value of these.
+    bench: Callable[..., Any] | None  # as Triton's `do_bench`
+
+
 class Recipe:
     fingerprint: str  # covers the source and every option
     # Whether the code can differ under one fingerprint, like a factory's that reads a file.
@@ -41,6 +50,10 @@ class Recipe:
     def content(self, case: Case) -> str:
         """A digest of all that `generate` would read besides the case."""
         return self.fingerprint
+
+    def autotuners(self) -> dict[str, Autotuner]:
+        """By the names of their choices."""
+        return {}
 
     def untuned(self) -> "Recipe":
         """The recipe that says what this one computes."""

@@ -9,7 +9,7 @@ import tvm_ffi
 
 from torch_tvm_ops.builder import nvidia, tvm_patches
 from torch_tvm_ops.builder.program import Program
-from torch_tvm_ops.errors import CallError
+from torch_tvm_ops.errors import CallError, CompileError
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.case import Case
 
@@ -23,9 +23,10 @@ from .ir import index, ranges
 from .ir.node import INDEX, Node, find, walk
 from .ir.tensor import Call, Computed, Graph, Input, Reduce, Result, Scatter, Tensor
 from .ir.verifier import Malformed, verify
-from .passes import checks, fusion
+from .passes import checks, fusion, hazards
 from .passes.aten_products import send_products_to_aten
-from .passes.fusion import Group, Step
+from .passes.fusion import Group
+from .passes.hazards import InPlaceHazard
 from .passes.inlining import Stored, inline
 from .repeats import Repeats
 from .schedules import scatter
@@ -35,11 +36,8 @@ NARROW_LIMIT = 2**31 - 2**24
 _NEED_EXACT_POSITIONS = ("cast", "div", "mod", "imin", "imax", "negative", "zero")
 
 
-class InPlaceHazard(Exception):
-    """The graph reads a mutated argument where it may already have been overwritten."""
-
-    def __init__(self, names: Set[str]) -> None:
-        self.names = names
+class KernelFailed(CompileError):
+    """A user's own kernel does not compile, so no other rules would help."""
 
 
 def assemble(graph: Graph, case: Case, fast_math: bool) -> Program:
@@ -48,7 +46,7 @@ def assemble(graph: Graph, case: Case, fast_math: bool) -> Program:
     so a failure of the machine, which may pass, is raised instead."""
     try:
         return _assemble(graph, case, fast_math, rules.objection)
-    except (CallError, InPlaceHazard, Malformed, OSError, MemoryError):
+    except (CallError, InPlaceHazard, KernelFailed, Malformed, OSError, MemoryError):
         raise
     except Exception as error:
         program = _assemble(
@@ -75,7 +73,9 @@ def _assemble(
         send_products_to_aten(stored, graph, case)
     checks.after("inlining", checks.verify_stored, stored)
     homes: dict[Tensor, Tensor] = {
-        t: graph.inputs[n] for t, n in stored.operands.items() if n in graph.inputs
+        t: graph.inputs[n]
+        for t, n in stored.operands.items()
+        if n in graph.inputs and t.first_owner is not graph.inputs[n]
     }
     context = Context(case, homes=homes)
     context.narrow = case.target.is_cuda and _fits_32_bits(context, stored)
@@ -83,7 +83,7 @@ def _assemble(
     checks.after("fusion", checks.verify_groups, stored, items)
     if case.target.is_cuda and (more := crossed(stored, items) - copied - set(homes.values())):
         return _assemble(graph, case, fast_math, objection, {*copied, *more})
-    _check_in_place(items, stored, homes)
+    hazards.check(items, stored, homes)
     work: list[Kernel | Call] = []
     called: set[Call] = set()
     repeats = Repeats(context)
@@ -189,45 +189,3 @@ def _span(tensor: Tensor) -> Node:
     if isinstance(tensor, Input) and tensor.strides is not None:
         return index.add(*map(index.mul, tensor.shape, tensor.strides))
     return tensor.size
-
-
-def _reads_its_own(reader: Step, writer: Step, read: Node) -> bool:
-    """Whether the thread that uses the value is the one that overwrites it. All of a row's threads take part
-    in its reductions and elements, but only one in its "row" steps."""
-    roles = ("row",) if writer.role == "row" else ("element", "scan", "reduce", "column")
-    is_own = writer.role in ("row", "element", "scan") and reader.role in roles
-    return is_own and read.args[0] is read.attr.offset(writer.indices)
-
-
-def _check_in_place(items: Sequence[Group | Tensor], stored: Stored, homes: dict[Tensor, Tensor]) -> None:
-    """`homes` has the argument that each result overwrites. The kernel that overwrites one may read it
-    only at the element that it writes (`x[i] = x[i] + 1`, not `x[i - 1]`), and no later one at all."""
-    overwritten: set[Tensor] = set()
-    unsafe: set[Tensor] = set()
-    for item in items:
-        if isinstance(item, Group):
-            reads = item.reads()
-            written = {homes[s.tensor]: s for s in item.steps if s.tensor in homes}
-            is_safe = all(
-                _reads_its_own(step, written[read.attr], read)
-                for step in item.steps
-                for read in find("read", step.value)
-                if read.attr in written
-            )
-            is_safe &= not any(
-                s.tensor in homes and homes[s.tensor].size is not s.tensor.size for s in item.steps
-            )
-        else:
-            definition = stored.definitions.get(item)
-            reads = find("read", *definition.expressions()) if definition else []
-            written = dict.fromkeys([homes[item]] if item in homes else [])  # type: ignore[assignment]
-            is_safe = not written or (isinstance(item, Scatter) and item.base is homes[item])
-            is_safe &= written.keys().isdisjoint(read.attr for read in reads)
-        sources = {read.attr for read in reads} | ({item.base} if isinstance(item, Scatter) else set())
-        sources |= set(stored.sources(item)) if isinstance(item, Result) else set()
-        unsafe |= (sources & overwritten) | (set() if is_safe else written.keys())
-        # A result that lives in a strided argument is not at the offsets that its readers use.
-        unsafe |= {homes[s] for s in sources if getattr(homes.get(s), "strides", None)}
-        overwritten |= written.keys()
-    if unsafe:
-        raise InPlaceHazard({tensor.name for tensor in unsafe if isinstance(tensor, Input)})

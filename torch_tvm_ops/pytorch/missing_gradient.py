@@ -46,11 +46,16 @@ def refuse_mutation(mutated: Mapping[str, Any], error: Callable[[str], Exception
 
 
 def record_mutation(op: str, mutated: Mapping[str, Any], args: Sequence[Any]) -> None:
+    record_writes({x: f"{op} has no gradient for writing {name!r}" for name, x in mutated.items()}, args)
+
+
+def record_writes(messages: Mapping[Any, str], args: Sequence[Any]) -> None:
+    """`messages` has what to raise for each tensor that was written."""
     sources = [arg for arg in args if requires_grad(arg)]
     with internals.allow_single_level_function():
-        for name, tensor in mutated.items():
+        for tensor, message in messages.items():
             if tensor is not None and tensor.is_floating_point():
-                Mutated.apply(f"{op} has no gradient for writing {name!r}", tensor, *sources)
+                Mutated.apply(message, tensor, *sources)
 
 
 class Mutated(internals.SingleLevelFunction):

@@ -1,6 +1,7 @@
 """`tune=True`: times a few schedules on the first call of each class, and builds the fastest.
 
-Rules offer numbers through `Context.tuned`. Each in turn is tried at its other values, with the winners
+Rules offer numbers through `Context.tuned`, and a Triton kernel that a traced op launches offers its
+autotuner's configurations. Each in turn is tried at its other values, with the winners
 so far kept. The variant that results is cached like any other, so a later process times nothing.
 """
 
@@ -9,6 +10,7 @@ import statistics
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -19,6 +21,7 @@ from torch_tvm_ops.builder.replicas import replica
 from torch_tvm_ops.errors import CompileError
 from torch_tvm_ops.spec.binding import Binding
 from torch_tvm_ops.spec.case import Case
+from torch_tvm_ops.spec.expr import is_measured
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.form import Form
 from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
@@ -34,6 +37,11 @@ MARGIN = 0.98  # A candidate must win by more than the noise.
 
 def tuned(recipe: Recipe) -> Recipe:
     return _TunedFamily(recipe) if isinstance(recipe, Family) else _Tuned(recipe)
+
+
+def autotuned(recipe: Recipe) -> Recipe:
+    """Only a kernel's own autotuner is followed, if it has one."""
+    return _Tuned(recipe, tunes_rules=False) if recipe.autotuners() else recipe
 
 
 class _TunedFamily(Family):
@@ -60,8 +68,12 @@ class _WithSettings(Recipe):
 
 
 class _Tuned(_WithSettings):
-    def __init__(self, plain: Recipe) -> None:
+    def __init__(self, plain: Recipe, tunes_rules: bool = True) -> None:
         super().__init__(plain, None)
+        self._tunes_rules = tunes_rules
+
+    def content(self, case: Case) -> str:
+        return digest(super().content(case), self._tunes_rules)
 
     def untuned(self) -> Recipe:
         return self._plain
@@ -85,31 +97,47 @@ class _Tuned(_WithSettings):
         return plain and _Tuned(plain)
 
     def generate(self, case: Case) -> Program:
-        program = super().generate(case)
-        choices = program.case.choices
-        if case.general or not choices:
+        program, autotuners = super().generate(case), self._plain.autotuners()
+        with_rules = self._tunes_rules and not case.general
+        choices = {
+            name: each for name, each in program.case.choices.items() if with_rules or name in autotuners
+        }
+        if not choices:
             return program
-        usual = best = self._time(case, {}) if case.can_run else math.inf
-        if usual == math.inf:
+        if len(case.signature.parameters) > MAX_OPERANDS:
+            limit = f"calls of up to {MAX_OPERANDS} tensors and numbers"
+            if self._tunes_rules:
+                raise CompileError(f"tune=True takes {limit}")
+            program.warnings.append(
+                f"{case.binding.name} uses each kernel's first Config: it is tuned for {limit}"
+            )
+            return program
+        if not case.can_run or (usual := self._time(case, {})) == math.inf:
             program.provisional = True
             program.notes.append("It is not tuned yet: that takes a call on the GPU, outside a CUDA graph")
             return program
         settings: dict[str, int] = {}
+        best = usual
         for name, (_, *others) in choices.items():
+            bench = autotuners[name].bench if name in autotuners else None
+            best = self._time(case, settings, bench) if bench else best
             for value in others:
-                if (time := self._time(case, trial := settings | {name: value})) < MARGIN * best:
+                if (time := self._time(case, trial := settings | {name: value}, bench)) < MARGIN * best:
                     best, settings = time, trial
         if settings:
             program = _generate(self._plain, case, settings)
+        for formula in (formula for each in autotuners.values() for formula in each.key if not case.general):
+            if not is_measured(formula):
+                program.case.pin(formula)
         chosen = ", ".join(f"{name} = {value}" for name, value in settings.items()) or "the defaults"
         program.notes.append(f"Tuning chose {chosen}: {best:.1f} µs, where the defaults took {usual:.1f}")
         return program
 
-    def _time(self, case: Case, settings: Mapping[str, int]) -> float:
+    def _time(
+        self, case: Case, settings: Mapping[str, int], bench: Callable[..., Any] | None = None
+    ) -> float:
         """Infinite if it cannot be built or run. Should the call be at fault, the op itself says so next."""
         binding, signature = case.binding, case.signature
-        if len(signature.parameters) > MAX_OPERANDS:
-            raise CompileError(f"tune=True takes calls of up to {MAX_OPERANDS} tensors and numbers")
         name = f"torch_tvm_ops::trial_{digest(repr(signature))[:12]}"  # so it never changes its schema
         trial = Op(name, signature, _WithSettings(self._plain, settings), owner=name)
         originals = {n: x for n, x in binding.arguments.items() if n in signature.mutates and x is not None}
@@ -122,8 +150,15 @@ class _Tuned(_WithSettings):
             internals.call_backend(trial.overload, binding.device, *(binding.arguments | copies).values())
 
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # The winner gives its own.
+            # The winner gives its own warnings, and draws its own random numbers.
+            with (
+                torch.no_grad(),
+                warnings.catch_warnings(action="ignore"),
+                torch.random.fork_rng([binding.device]),
+            ):
                 copies = {n: replica(x) for n, x in originals.items()}
+                if bench:
+                    return 1000 * float(bench(lambda: (restore(), call()), quantiles=(0.5, 0.2, 0.8))[0])  # type: ignore[func-returns-value]
                 return microseconds(restore, call, binding.device)
         except torch.OutOfMemoryError:  # It may pass, and the winner is cached for good.
             raise

@@ -30,7 +30,7 @@ from torch_tvm_ops.spec import dtypes, expr, reals
 from torch_tvm_ops.spec.dtypes import DTYPES
 
 from .account import Account
-from .kernel import Kernel
+from .kernel import Kernel, OwnLaunch
 from .values import Parameter
 
 
@@ -40,16 +40,17 @@ class Host:
     ) -> None:
         self._program, self._stored, self._image, self._names = program, stored, image, names
         self._emit = program.body.append
-        self._operands = {tensor: name for name, tensor in graph.inputs.items()} | stored.operands
+        self._operands: dict[Tensor, str] = {tensor: name for name, tensor in graph.inputs.items()}
+        self._operands |= {tensor.first_owner: name for tensor, name in stored.operands.items()}
         self._slots: dict[Tensor, int] = {t: program.slot(name) for t, name in self._operands.items()}
         self._ready: set[int] = set()
         self._in_memory = set(stored.order)
         self._conditions = list(graph.conditions)
         self._known = set(program.case.signature.symbols)
-        self._account = Account(stored, lambda t: self._operands.get(t) or f"t{self._slot(t)}")
+        self._account = Account(stored, lambda t: self._operands.get(t.first_owner) or f"t{self._slot(t)}")
 
     def run(self, work: Sequence[Kernel | Call]) -> None:
-        uses = [self._tensors_of(item) for item in work]
+        uses = [[tensor.first_owner for tensor in self._tensors_of(item)] for item in work]
         last = {tensor: position for position, tensors in enumerate(uses) for tensor in tensors}
         mutated = self._program.case.signature.mutates
         self._check_conditions()
@@ -92,8 +93,11 @@ class Host:
         return "(int64_t[]){" + "".join(f"{self._integer(index.of(v))}, " for v in values) + "0}"
 
     def _slot(self, tensor: Tensor) -> int:
-        first_free = len(self._program.case.signature.operands)
-        return self._slots.setdefault(tensor, first_free + len(self._slots))
+        return self._slots.setdefault(tensor.first_owner, self._free_slot)
+
+    @property
+    def _free_slot(self) -> int:
+        return len(self._program.case.signature.operands) + len(self._slots)
 
     def _declare(self, tensor: Tensor) -> str:
         self._ready.add(self._slot(tensor))
@@ -102,6 +106,7 @@ class Host:
 
     def _pointer(self, tensor: Tensor) -> str:
         """The tensor's memory, allocated now if this is its first use."""
+        tensor = tensor.first_owner
         slot, code = self._slot(tensor), DTYPES[tensor.dtype].code
         if slot in self._ready:
             return f"t{slot}"
@@ -155,6 +160,11 @@ class Host:
         self._emit(f"TTO_TRY({name}({', '.join(value for _, value in parameters)}));")
 
     def _call(self, call: Call) -> None:
+        if isinstance(call.target, OwnLaunch):
+            addresses = [self._pointer(view.base) for view in call.arguments]
+            self._program.first_free_slot = self._free_slot
+            call.target(self._program, addresses)
+            return
         if callable(call.target):
             call.target(self._program, [self._packed(argument) for argument in call.arguments])
             return

@@ -8,6 +8,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.compiler.ir import index, scalar
 from torch_tvm_ops.compiler.ir.index import Index
 from torch_tvm_ops.compiler.ir.kinds import Reduction
@@ -214,6 +215,17 @@ class OwnKernels:
 
     def __call__(self, context: Context) -> list[Kernel]:
         return self.schedule(context)
+
+
+@dataclass(frozen=True)
+class OwnLaunch:
+    """The target of a Call that launches a user's kernel. `emit` is given the address of the tensor under
+    each argument."""
+
+    emit: Callable[[Program, list[str]], None]
+
+    def __call__(self, program: Program, addresses: list[str]) -> None:
+        self.emit(program, addresses)
 
 
 def _sequence(statements: list[Any]) -> Any:

@@ -47,6 +47,11 @@ class Tensor:
     def is_aligned(self) -> bool:
         return True
 
+    @property
+    def first_owner(self) -> "Tensor":
+        """Of its memory: see Overwritten."""
+        return self
+
     def offset(self, indices: Sequence[Index]) -> Node:
         return index.flatten(indices, self.shape)
 
@@ -182,6 +187,7 @@ class Call:
     # If `target` gives only the first result: the operator, with the same arguments, that gives them all.
     for_all_results: str | None = None
     is_ours: bool = False  # It is an op of this package, which a bundle must then hold too.
+    checks_shapes: bool = False  # Those of its results are a guess, so it is made even if none is read.
 
     def operands(self) -> list[Tensor | View]:
         items = (item for a in self.arguments for item in (a if isinstance(a, list) else [a]))
@@ -219,6 +225,30 @@ class Result(Tensor):
         return [t for t in tensors if not (isinstance(t, Result) and t.call is self.call)]
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
+class Overwritten(Result):
+    """What a call leaves in the memory of one of its arguments, which nothing may read afterwards. If
+    something does, the front end is told the `label`, and tries again with a copy."""
+
+    old: Tensor
+    label: str
+
+    @property
+    def first_owner(self) -> Tensor:
+        return self.old.first_owner
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.old.is_aligned
+
+    @property
+    def strides(self) -> tuple[Node, ...] | None:
+        return getattr(self.old, "strides", None)
+
+    def offset(self, indices: Sequence[Index]) -> Node:
+        return self.old.offset(indices)
+
+
 class Effect(Result):
     """Stands for a call that is made only for what it does, such as a check or a copy into an argument."""
 
@@ -229,7 +259,7 @@ class Graph:
 
     inputs: dict[str, Input]
     outputs: dict[str, Tensor] = field(default_factory=dict)  # and new values of mutated inputs
-    # Effects, and Results that set a size, which are computed even if nothing reads them.
+    # Effects, and Results that set or check a size, which are computed even if nothing reads them.
     measures: list[Result] = field(default_factory=list)
     conditions: list[tuple[Expr, str]] = field(default_factory=list)  # each with its reason
 

@@ -60,7 +60,7 @@ def _check(tensors: list[Tensor], faults: Callable[[Tensor], Faults]) -> None:
 def _in_graph(tensor: Tensor, graph: Graph) -> Faults:
     if isinstance(tensor, Input) and graph.inputs.get(tensor.name) is not tensor:
         yield "it is not among the graph's inputs"
-    sets_size = isinstance(tensor, Result) and tensor.call.defines
+    sets_size = isinstance(tensor, Result) and (tensor.call.defines or tensor.call.checks_shapes)
     if tensor in graph.measures and not sets_size and not isinstance(tensor, Effect):
         yield "it is among the graph's measures, but sets no size"
     for name, output in graph.outputs.items():

@@ -206,6 +206,7 @@ def _adopt_reshapes(stored: Stored, inputs: set[str]) -> None:
         if (
             isinstance(source, Result | Scan | Scatter)
             and source not in stored.operands
+            and not isinstance(source.first_owner, Input)
             and source.size is tensor.size
             and definition.value is read(source, tensor.offset(positions(definition.axes)))
         ):

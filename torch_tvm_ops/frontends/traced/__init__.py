@@ -13,6 +13,7 @@
 | header.py | The signature of the calls that it holds for |
 | lowering.py, rules/ | Steps to a graph. One that has no rule becomes a call. |
 | memory.py | Where each tensor lies, so that a call and the caller see eager's strides |
+| launches/ | The Triton kernels that a function launches |
 | others.py, callees.py | The ops of ours that a function calls, and how those are opened |
 | function.py, recipe.py | A function with its traces, and the build of one |
 | joint.py, cut.py, replay.py | The functions that serve its gradient, and what one saves for the other |

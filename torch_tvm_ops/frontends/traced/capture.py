@@ -24,6 +24,9 @@ from . import refusals
 from .apart import apart
 from .formulas import SYMBOLIC, NoFormula
 from .header import Header, is_input
+from .launches.addresses import Addresses
+from .launches.interception import intercepting
+from .launches.recording import bytes_from, drop_copies
 from .numbers import Numbers, disguised
 from .others import Others
 from .stand_ins import Example, StandIns
@@ -66,6 +69,7 @@ class Captured:
         if self.reseeds and steps.is_random:
             raise refusals.Refused(f"{refusals.RESEEDS}\n  {self.reseeds[0]}")
         header.require_guards(self.stand_ins.shape_env)
+        header.require_addresses(self.stand_ins.addresses)
         return header, steps
 
 
@@ -135,9 +139,18 @@ def _record(
         mode._tokens[_EffectType.ORDERED] = torch.empty(0)  # Else it would become an input of the graph.
         leaves = stand_ins.values | dict(zip(inputs, map(disguised, values), strict=True))
         tensors = {name: x for name, x in leaves.items() if isinstance(x, FunctionalTensor)}
+        watch = refusals.Watch(tensors, request.mutable, request.leaves.parameters)
+
+        def misalignment(tensor: torch.Tensor) -> Any:
+            root = watch.root_of(tensor)
+            start = sum(stand_ins.misalignment(name) for name, x in tensors.items() if x is root)
+            return start + bytes_from(root, tensor)
+
         with (
-            refusals.Watch(tensors, request.mutable, request.leaves.parameters),
+            watch,
             refusals.WatchMethods(tensors.values()),
+            Addresses(misalignment),
+            intercepting(watch, request.others, request.device),
             Numbers(),
             _Opening(request.others),
             torch.no_grad(),
@@ -145,10 +158,7 @@ def _record(
             outputs = function(list(leaves.values()))
         if not all(map(refusals.is_traced, outputs)):
             raise refusals.Refused(refusals.CAPTURED)
-        changed = {name: x for name, x in tensors.items() if has_data_mutation(x)}
-        if strays := [name for name in changed if name not in request.mutable]:
-            raise refusals.Refused(refusals.undeclared(request.leaves.parameters[strays[0]]))
-        return outputs, changed
+        return outputs, watch.mutations({name: x for name, x in tensors.items() if has_data_mutation(x)})
 
     def traced(*values: Any) -> list[Any]:
         outputs, changed = dispatch_functionalize(functional, mode)(*values)
@@ -159,4 +169,5 @@ def _record(
 
     with stand_ins.mode:
         module: torch.fx.GraphModule = make_fx(traced, decompositions, "symbolic")(*inputs.values())
+    drop_copies(module)
     return module

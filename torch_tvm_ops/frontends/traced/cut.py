@@ -36,8 +36,9 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _sources(node: Node) -> list[Node]:
-    """Those whose data it needs. A size is a formula, unless it depends on data."""
-    if str(node.target).startswith("aten.sym_") and has_hint(node.meta.get("val", 0)):
+    """Those whose data it needs. A size is a formula, unless it depends on data. A stride is not, as what
+    stands in for an unread tensor has others."""
+    if str(node.target).startswith(("aten.sym_size", "aten.sym_numel")) and has_hint(node.meta.get("val", 0)):
         return []
     return node.all_input_nodes
 

@@ -70,6 +70,9 @@ class Header:
             self.formulas.convert(shape_env.replace(guard.expr)) for guard in shape_env.guards
         ]
 
+    def require_addresses(self, misalignments: Mapping[str, int]) -> None:
+        self._conditions += [expr.parse(f"address({name}) % 16 == {n}") for name, n in misalignments.items()]
+
     def assertions(self, shape_env: Any) -> dict[Expr, str]:
         """What the function states of numbers from data, which is checked once they are known."""
         stated = [each.expr for group in shape_env.deferred_runtime_asserts.values() for each in group]

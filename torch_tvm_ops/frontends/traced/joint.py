@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Node
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
@@ -26,8 +27,10 @@ from torch_tvm_ops.spec.signature import Signature, TensorType
 
 from . import cut, decompositions
 from .capture import Captured, Request, capture
+from .formulas import hint
 from .function import PACKED, Flat, TracedFunction
 from .header import is_input
+from .launches import launch
 from .refusals import Refused
 from .replay import is_check, replay, vanishing
 from .steps import describe
@@ -61,9 +64,10 @@ def differentiate(
         for output in outputs:
             torch._sync(output)
         seeds = [torch.empty_like(outputs[position]) for position in seeded]
+        before = [*map(_as_it_is_now, (*outputs, *seeds))]
         grads = _pull_back([outputs[position] for position in seeded], sources, seeds)
         reached[:] = [name for name, grad in zip(wanted, grads, strict=True) if grad is not None]
-        return [*outputs, *seeds, *(grad for grad in grads if grad is not None)]
+        return [*before, *(grad for grad in grads if grad is not None)]
 
     def read(captured: Captured) -> Halves:
         header, steps = captured.read(request)
@@ -89,12 +93,22 @@ def differentiate(
     return capture(request, joint, read, decompositions.FOR_GRADIENTS)
 
 
+def _as_it_is_now(tensor: torch.Tensor) -> torch.Tensor:
+    """Its value, whatever a kernel in the backward then writes to it."""
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+
+
+def _laid_out_like(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
+    order = sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
+    return tensor.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+
+
 def _pull_back(outputs: list[Any], sources: list[Any], seeds: list[Any]) -> Sequence[Any]:
     if not outputs:
         return [None] * len(sources)
-    return torch.autograd.grad(
-        outputs, sources, seeds, allow_unused=True, create_graph=torch.is_grad_enabled()
-    )
+    # Given tensors, it would leave every function mode, and a Function's backward would not be watched.
+    ends, starts = ([*map(torch.autograd.graph.get_gradient_edge, group)] for group in (outputs, sources))
+    return torch.autograd.grad(ends, starts, seeds, allow_unused=True, create_graph=torch.is_grad_enabled())
 
 
 class _Joint:
@@ -167,6 +181,9 @@ class _Joint:
         saved, grads = tensors[: len(self._cut.saved)], tensors[len(self._cut.saved) :]
         pairs = zip(self._seeds, self._seeded, strict=True)
         seeds = {seed: grads[position] for seed, position in pairs if grads[position] is not None}
+        if self._module.graph.find_nodes(op="call_function", target=launch.OPERATOR):
+            # A launcher's `contiguous()` left no trace where it had nothing to do.
+            seeds = {seed: _laid_out_like(grad, seed.meta["val"]) for seed, grad in seeds.items()}
         known = self._placed(leaves) | dict(zip(self._cut.saved, saved, strict=True)) | seeds
         zeros = vanishing(self._module, seeds, {*self._seeds} - seeds.keys())
         results = replay(self._module, known, self._grads, self._cut.facts, zeros)

@@ -17,6 +17,7 @@ from torch_tvm_ops.compiler.ir.tensor import (
     Graph,
     Input,
     Map,
+    Overwritten,
     Scatter,
     Tensor,
     View,
@@ -32,6 +33,8 @@ from torch_tvm_ops.spec.expr import Expr
 
 from . import callees
 from .header import as_returned
+from .launches import launch
+from .launches.lowering import Launching
 from .memory import Memory, copy_of
 from .rules import RULES, Site
 from .steps import Number, Step, Steps, Value, values_in
@@ -46,6 +49,7 @@ _ENUMS: dict[Any, int] = {
 
 class Lowering:
     """The arguments in `copied_back` are mutated at the end, from a temporary, and the others in place.
+    A launch writes to a copy of any other tensor that it names.
     `known` has the sizes that the variant's guards fix."""
 
     def __init__(
@@ -61,6 +65,7 @@ class Lowering:
         self._finals = {
             value: steps.inputs[name] for name, value in steps.new_values.items() if name not in copied_back
         }
+        self._launching = Launching(steps, self._memory, self.graph, copied_back)
         for name, value in steps.inputs.items():
             self._input(name, value)
         for step in steps.steps:
@@ -85,7 +90,9 @@ class Lowering:
     def _step(self, step: Step) -> None:
         self._sizes.operator = step.target.name().removeprefix("aten::").partition(".")[0]
         first = Tensor("bool", ()).serial
-        if (tensors := self._by_rule(step)) is not None:
+        if step.target is launch.OPERATOR:
+            self._launching.lower(step)
+        elif (tensors := self._by_rule(step)) is not None:
             for tensor in reachable(filter(None, tensors), lambda t: t.sources() if t.serial > first else []):
                 tensor.origin = tensor.origin or (self._sizes.operator if tensor.serial > first else "")
             for value, result in zip(step.results, tensors, strict=False):
@@ -150,7 +157,12 @@ class Lowering:
         arguments = [
             self._argument(step.arguments[p.name], str(p.type), p.name in step.copied) for p in formals
         ]
-        call = Call(step.target.name(), arguments, is_ours=step.callee is not None)
+        call = Call(
+            step.target.name(),
+            arguments,
+            is_ours=step.callee is not None,
+            checks_shapes=step.has_guessed_shapes,
+        )
         self._signed |= {r.formula for r in step.results if isinstance(r, Number) and r.formula in step.sets}
         call.defines = [*map(self.size, step.sets)]
         for value in step.results:
@@ -162,7 +174,7 @@ class Lowering:
                 call.results.append(None)
                 continue
             result.origin = self._sizes.operator
-            is_checked = isinstance(value, Value) and value.is_plain and step.has_guessed_shapes
+            is_checked = isinstance(value, Value) and value.is_plain and call.checks_shapes
             result.is_opaque &= not is_checked  # The runtime compares all but an opaque result with its type.
             if is_checked or any(extent in call.defines for extent in result.shape):
                 self.graph.measures.append(result)
@@ -225,13 +237,16 @@ class Lowering:
             clone = Call("aten::clone", [self._argument(value, "Tensor", False)])
             return memory.set_result(replace(value), clone)
         tensor, returned = memory.tensor(value), as_returned(value, self._steps.inputs.values())
-        has_own = value.base is None and value.is_dense and not isinstance(tensor, Input)
+        has_own = value.base is None and value.is_dense and not isinstance(tensor.first_owner, Input)
         buffer = memory.buffer(value) if has_own else memory.laid_out(tensor, returned)
-        return copy_of(buffer) if isinstance(buffer, Input | Constant) or buffer in taken else buffer
+        return (
+            copy_of(buffer) if isinstance(buffer.first_owner, Input | Constant) or buffer in taken else buffer
+        )
 
     def _in_place(self, tensor: Tensor, argument: Input) -> Tensor:
         """Later steps read the new value from the argument, if that lies as they expect."""
         is_update = isinstance(tensor, Scatter) and tensor.base is argument
+        is_update |= isinstance(tensor, Overwritten) and tensor.first_owner is argument
         is_direct = is_update or (isinstance(tensor, Map) and argument.strides is None)
         return tensor if is_direct and tensor not in self.graph.outputs.values() else copy_of(tensor)
 

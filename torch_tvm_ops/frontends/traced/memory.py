@@ -30,12 +30,17 @@ class Memory:
     def shape(self, value: Value) -> tuple[Node, ...]:
         return tuple(map(self._size, value.shape))
 
+    def shape_of_buffer(self, value: Value) -> list[Node]:
+        return [
+            *map(self._size, [value.shape[axis] for axis in value.order] if value.is_dense else [span(value)])
+        ]
+
     def set_input(self, value: Value, tensor: Input) -> None:
         self._tensors[value] = self._buffers[value] = tensor
 
     def set_computed(self, value: Value, tensor: Tensor) -> None:
         if value.base is None and value.is_dense:
-            is_borrowed = isinstance(tensor, Input | Constant) or tensor in self._owned
+            is_borrowed = isinstance(tensor.first_owner, Input | Constant) or tensor in self._owned
             self._set_buffer(value, shaping.permute(copy_of(tensor) if is_borrowed else tensor, value.order))
             self._owned.add(self._buffers[value])
         else:
@@ -51,6 +56,12 @@ class Memory:
         result.is_opaque = True
         self._buffers[value] = result
         return result
+
+    def set_written(self, value: Value, result: Result) -> None:
+        """By a launch. One that wrote an argument in place left it with the argument's own dimensions."""
+        self._buffers[value] = result
+        if isinstance(result.first_owner, Input):
+            self._tensors[value] = result
 
     def _set_buffer(self, value: Value, buffer: Tensor) -> None:
         self._buffers[value] = buffer
@@ -80,6 +91,13 @@ class Memory:
         strides = [*map(self._size, value.strides)]
         base = self.buffer(value.base or value)
         return View(base, self._size(value.offset), self.shape(value), strides, is_whole=value.base is None)
+
+    def window_for_a_launch(self, value: Value) -> View:
+        """A kernel is told the strides, so an operator's result cannot be left as it came."""
+        if self.opaque_result(root := value.base or value):
+            tensor = self.tensor(root)
+            self._buffers[root] = self._buffers[root] if root.is_dense else self.laid_out(tensor, root)
+        return self.window(value)
 
     def buffer(self, value: Value) -> Tensor:
         if value not in self._buffers:

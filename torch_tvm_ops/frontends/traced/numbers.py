@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
+from .formulas import hint
 from .refusals import is_users
 
 _ARITHMETIC = [
@@ -19,13 +21,37 @@ class Numbers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (*_selected(args[0], args[1]), *args[2:])
+        if (
+            func in (torch.tensor, torch.as_tensor)
+            and args
+            and any(map(_is_symbol, pytree.tree_leaves(args[0])))
+        ):
+            return _tensor_of_symbols(*args, **kwargs or {})
         result = func(*args, **kwargs or {})
         return torch.Size(map(disguised, result)) if type(result) is torch.Size else disguised(result)
+
+
+def _is_symbol(value: Any) -> bool:
+    return isinstance(value, torch.SymInt | torch.SymFloat)
+
+
+def _tensor_of_symbols(data: Any, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:
+    """A kernel writes it. torch would take the value of each symbol, or make it on the CPU and copy that."""
+    like = torch.tensor(pytree.tree_map(hint, data), dtype=dtype, device="cpu")
+    items = [torch.scalar_tensor(x, dtype=like.dtype, device=device) for x in pytree.tree_leaves(data)]
+    return torch.stack(items).view(like.shape).requires_grad_(options.get("requires_grad", False))
 
 
 def disguised(value: Any) -> Any:
     """A symbol that passes the user's `isinstance(k, int)`, as the real number would, but not torch's."""
     return _DISGUISES[type(value)](value.node) if type(value) in _DISGUISES else value
+
+
+def bit_length(n: Any) -> int:
+    """Its guard is the range of numbers that have this one."""
+    length, size = int(hint(n)).bit_length(), n if n >= 0 else -n
+    bool(size < 1 << length), bool(size >= (1 << length) // 2)  # Asking makes the guards.
+    return length
 
 
 def _disguise(symbolic: type, plain: type) -> type:
@@ -36,6 +62,7 @@ def _disguise(symbolic: type, plain: type) -> type:
         return lambda *operands: disguised(getattr(symbolic, name)(*operands))
 
     members = {name: keeping_it(name) for name in (*_ARITHMETIC, "__neg__") if hasattr(symbolic, name)}
+    members |= {"bit_length": bit_length} if plain is int else {}
     return type(symbolic.__name__, (symbolic,), {**members, "__class__": property(seen_as)})
 
 

@@ -28,3 +28,6 @@ class Others(Protocol):
 
     def callee(self, name: str, arguments: Sequence[Any]) -> Callee | None:
         """None for an op that is not ours."""
+
+    def lose_gradient(self, why: str, written: Sequence[Any], sources: Sequence[Any]) -> None:
+        """Has a backward raise if it comes to one of the tensors that were `written` from the `sources`."""

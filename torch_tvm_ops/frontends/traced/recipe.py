@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch_tvm_ops.builder.family import Member
 from torch_tvm_ops.builder.program import Program
-from torch_tvm_ops.builder.recipe import Recipe
+from torch_tvm_ops.builder.recipe import Autotuner, Recipe
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.expr import Apply, Expr
 from torch_tvm_ops.spec.fingerprint import digest
@@ -17,6 +17,9 @@ from torch_tvm_ops.spec.signature import Signature
 from . import decompositions
 from .capture import Captured, Request, capture
 from .function import Flat, Settings, TracedFunction
+from .launches import launch
+from .launches.choices import choice_of, key_of
+from .launches.recording import content_of
 from .steps import Steps, describe
 
 PINS_BEFORE_WARNING = 4
@@ -26,6 +29,16 @@ class TraceRecipe(Recipe):
     def __init__(self, steps: Steps, assertions: Mapping[Expr, str], fast_math: bool) -> None:
         self._steps, self._assertions, self._fast_math = steps, assertions, fast_math
         self.fingerprint = digest(describe(steps, assertions), fast_math)
+        self._launches = [step for step in steps.steps if step.target is launch.OPERATOR]
+
+    def content(self, case: Case) -> str:
+        """A kernel's globals, or Triton's knobs, may have changed since the trace."""
+        launches = (launch.launch_of(step.arguments) for step in self._launches)
+        return digest(self.fingerprint, [content_of(each.candidates[0]) for each in launches])
+
+    def autotuners(self) -> dict[str, Autotuner]:
+        tuned = [step for step in self._launches if len(launch.launch_of(step.arguments).candidates) > 1]
+        return {choice_of(s): Autotuner(key_of(s), launch.launch_of(s.arguments).bench) for s in tuned}
 
     def generate(self, case: Case) -> Program:
         """A rule may fix a small size, such as a window's. All of the graph is then built again for that
@@ -36,7 +49,8 @@ class TraceRecipe(Recipe):
         return self._assembled(case, known) if known else program
 
     def _assembled(self, case: Case, known: Mapping[str, int]) -> Program:
-        from torch_tvm_ops.compiler.assemble import InPlaceHazard, assemble
+        from torch_tvm_ops.compiler.assemble import assemble
+        from torch_tvm_ops.compiler.passes.hazards import InPlaceHazard
 
         from .lowering import Lowering
 
@@ -51,7 +65,7 @@ class TraceRecipe(Recipe):
                     raise
                 copied_back |= hazard.names
                 continue
-            if names := ", ".join(sorted(copied_back)):
+            if names := ", ".join(sorted(copied_back & self._steps.inputs.keys())):
                 program.notes.append(
                     f"These cannot be updated in place, and are copied into at the end: {names}"
                 )

@@ -23,12 +23,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_tvm_ops.builder import locate
 from torch_tvm_ops.errors import CallError, CompileError
 
 from .function import storage
 
 aten = torch.ops.aten
-_PACKAGES = tuple(f"{folder}/" for folder in (*torch.__path__, *sympy.__path__, Path(__file__).parents[2]))
+_PACKAGES = tuple(
+    f"{folder}/"
+    for folder in (
+        *torch.__path__,
+        *sympy.__path__,
+        *locate.package_dirs("triton"),
+        Path(__file__).parents[2],
+    )
+)
 
 _BRANCH = (
     "it decides something from a tensor's data, which a trace cannot do; compute both sides and choose with "
@@ -104,7 +113,7 @@ def explained(name: str, error: Exception) -> CompileError:
         why = str(error)
     else:
         kind, why = Raised, f"{type(error).__name__}: {error}"
-    return kind(f"cannot trace {name}: {why}\n  {line_of(error)}".rstrip())
+    return kind(f"cannot trace {name}: {why.rstrip()}\n  {line_of(error)}".rstrip())
 
 
 @contextlib.contextmanager
@@ -139,6 +148,39 @@ class Watch(TorchDispatchMode):
             storage(x): parameters[name] for name, x in arguments.items() if name not in mutable
         }
         self._arguments = arguments
+        self._roots: dict[int, torch.Tensor] = {storage(x): x for x in arguments.values()}
+        self._is_launching = False
+        self._overwritten: dict[int, str] = {}  # the constant arguments that a launch wrote, with its line
+        self._borrowed: set[int] = set()
+
+    def root_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first tensor to have its memory, of which all the others that do are views."""
+        return self._roots.setdefault(storage(tensor), tensor if tensor._base is None else tensor._base)
+
+    @contextlib.contextmanager
+    def launching(self, written: Iterable[torch.Tensor], line: str) -> Iterator[None]:
+        """For a kernel's writes, which autograd does not see in eager either."""
+        self._overwritten |= {storage(x): line for x in written if storage(x) in self._constant}
+        self._is_launching = True
+        try:
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                yield
+        finally:
+            self._is_launching = False
+
+    def handed_on(self, results: Any) -> Any:
+        """Notes what an autograd.Function returns. Many save memory by having a kernel write their result
+        over an input. That is no mutation that a caller relies on, so the op works on a copy."""
+        returned = {storage(x) for x in pytree.tree_leaves(results) if isinstance(x, FunctionalTensor)}
+        self._borrowed |= returned & self._overwritten.keys()
+        return results
+
+    def mutations(self, changed: Mapping[str, FunctionalTensor]) -> dict[str, FunctionalTensor]:
+        """Those of the changed arguments that the op is to change. It raises for one that is not declared."""
+        for key in map(storage, changed.values()):
+            if key in self._constant and key not in self._borrowed:
+                raise Refused(f"{undeclared(self._constant[key])}\n  {self._overwritten.get(key, '')}")
+        return {name: x for name, x in changed.items() if storage(x) not in self._constant}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, torch._ops.OpOverload):
@@ -152,8 +194,12 @@ class Watch(TorchDispatchMode):
                     raise Refused(CAPTURED)
                 if isinstance(value, torch.Generator):
                     raise Refused("it uses a generator of its own; leave that out, and seed torch's")
-        if func._schema.is_mutable:
+        if func._schema.is_mutable and not self._is_launching:
             self._check_writes(func, args, kwargs)
+        if func.is_view and isinstance(
+            args[0], FunctionalTensor
+        ):  # `_base` does not lead back through a detach.
+            self.root_of(args[0])
         return func(*args, **kwargs)
 
     def _check_writes(self, func: Any, args: Any, kwargs: Any) -> None:
@@ -187,7 +233,7 @@ class WatchMethods(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
-        if name in ("data_ptr", "numpy", "__array__", "__dlpack__"):
+        if name in ("numpy", "__array__", "__dlpack__"):
             raise Refused(_MEMORY)
         attribute = (
             getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""

@@ -27,6 +27,7 @@ class Example:
     strides: tuple[int, ...]
     device: torch.device
     is_dense: bool  # contiguous, and aligned to 16 bytes
+    misalignment: int = 0  # its address, modulo 16
 
 
 class _Guards(list[Any]):
@@ -47,11 +48,16 @@ class StandIns:
         self.guards = self.shape_env.guards = _Guards()
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
         self.examples = examples
+        self.addresses: dict[str, int] = {}  # the misalignments that the function has asked for
         self._sources = (ConstantSource(f"source{n}") for n in itertools.count())
         self.values = {
             name: (self._tensor if isinstance(value, Example) else self._number)(value, name in pinned)
             for name, value in examples.items()
         }
+
+    def misalignment(self, name: str) -> int:
+        example = self.examples[name]
+        return 0 if example.is_dense else self.addresses.setdefault(name, example.misalignment)
 
     def _size(self, value: int, is_pinned: bool) -> Any:
         if is_pinned or value < 2:

@@ -7,11 +7,12 @@ from tvm import ir, tirx
 
 from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.builder.recipe import require_cuda
-from torch_tvm_ops.compiler.assemble import InPlaceHazard, assemble, link
+from torch_tvm_ops.compiler.assemble import assemble, link
 from torch_tvm_ops.compiler.codegen.context import Context
 from torch_tvm_ops.compiler.ir import index, scalar, shaping
 from torch_tvm_ops.compiler.ir.node import Node, find
 from torch_tvm_ops.compiler.ir.tensor import Graph, Reduce, Scan, Scatter, Tensor
+from torch_tvm_ops.compiler.passes.hazards import InPlaceHazard
 from torch_tvm_ops.compiler.passes.inlining import Stored
 from torch_tvm_ops.errors import CompileError, DefinitionError
 from torch_tvm_ops.frontends.graphs.shapes import lay_out, sizes

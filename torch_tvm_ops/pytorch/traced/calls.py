@@ -154,7 +154,12 @@ class TracedCall:
             if isinstance(plain, torch.Tensor):
                 device = torch.device("cpu") if name in self.on_cpu else self.traced_on
                 examples[name] = Example(
-                    plain.dtype, tuple(plain.shape), plain.stride(), device, _is_contiguous_and_aligned(plain)
+                    plain.dtype,
+                    tuple(plain.shape),
+                    plain.stride(),
+                    device,
+                    _is_contiguous_and_aligned(plain),
+                    address_of(plain) % 16,
                 )
             else:
                 examples[name] = given if isinstance(given, torch.dtype) else plain

@@ -11,7 +11,7 @@ from torch_tvm_ops.builder import locate, locks
 from torch_tvm_ops.builder.family import Member, Split, Traces
 from torch_tvm_ops.frontends.traced.function import PACKED, TracedFunction
 from torch_tvm_ops.frontends.traced.others import Callee
-from torch_tvm_ops.pytorch import internals, registration
+from torch_tvm_ops.pytorch import internals, missing_gradient, registration
 from torch_tvm_ops.pytorch.declaration import Declaration
 from torch_tvm_ops.pytorch.definition import Definition
 from torch_tvm_ops.pytorch.deriver import Define
@@ -194,3 +194,7 @@ class _Others:
             with locks.compiler, following_imports():
                 content = digest(name, repr(case.signature), recipe.content(case), op.fuse)
         return Callee(recipe.untuned() if op.fuse else None, case, content)
+
+    def lose_gradient(self, why: str, written: Sequence[Any], sources: Sequence[Any]) -> None:
+        message = missing_gradient.message(self._tracing.voice.name, why)
+        missing_gradient.record_writes(dict.fromkeys(written, message), sources)

@@ -1,0 +1,84 @@
+"""A launch as plain data, and the operator that stands for it in a trace."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from torch_tvm_ops.frontends.triton.host_values import Descriptor, Table
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of the operator's `numbers`."""
+
+    position: int
+    kind: str  # int or float
+
+
+@dataclass(frozen=True)
+class Pointer:
+    root: int  # among the operator's `roots`
+    offset: Slot | int  # in bytes
+    dtype: str | None  # None if the kernel takes it as an integer
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The launch under one of an autotuner's configurations."""
+
+    kernel: Any
+    grid: tuple[Slot | int, ...]
+    passed: dict[str, Any]  # Pointers, Slots, numbers, Descriptors, Tables, and tuples of those
+    constants: dict[str, Any]
+    options: dict[str, Any]
+    configuration: str = ""
+
+    def arguments(self, convert: Callable[[str, Any], Any]) -> dict[str, Any]:
+        """`passed`, with what `convert` makes of each pointer and number. It is told the parameter's name."""
+
+        def each(name: str, value: Any) -> Any:
+            if isinstance(value, tuple):
+                return same_kind(value, [each(name, item) for item in value])
+            if isinstance(value, Table):
+                return replace(value, entries=each(name, value.entries))
+            if isinstance(value, Descriptor):
+                base, shape, strides = each(name, (value.base, value.shape, value.strides))
+                return replace(value, base=base, shape=shape, strides=strides)
+            return convert(name, value) if isinstance(value, Pointer | Slot | int | float) else value
+
+        return {name: each(name, value) for name, value in self.passed.items()}
+
+
+@dataclass(frozen=True)
+class Launch:
+    candidates: tuple[Candidate, ...]
+    written: tuple[int, ...]  # the roots, in the order of the operator's results
+    line: str  # the user's
+    key: tuple[Slot, ...] = ()  # The autotuner chooses anew for each value of these.
+    bench: Callable[..., Any] | None = None  # its `do_bench`, if it was given one
+
+
+def same_kind(original: Any, items: list[Any]) -> tuple[Any, ...]:
+    """A kernel reads a named tuple's items by name."""
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+
+
+LAUNCHES: dict[str, Launch] = {}  # by a digest, which is all of one that a graph can hold
+
+
+def _fake(roots: Sequence[torch.Tensor], numbers: Sequence[Any], digest: str) -> list[torch.Tensor]:
+    written = (roots[position] for position in LAUNCHES[digest].written)
+    return [x.new_empty_strided(x.shape, x.stride()) for x in written]
+
+
+_library = torch.library.Library("torch_tvm_ops", "FRAGMENT")
+_library.define("launch(Tensor[] roots, Scalar[] numbers, str digest) -> Tensor[]")
+_library.impl("launch", _fake, "Meta")
+_library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
+OPERATOR = torch.ops.torch_tvm_ops.launch.default
+
+
+def launch_of(arguments: Mapping[str, Any]) -> Launch:
+    return LAUNCHES[arguments["digest"]]

@@ -1,0 +1,75 @@
+"""A launch as a call in the graph. In the trace it gives new tensors. Here it writes the old ones' memory,
+unless they are needed again."""
+
+import functools
+from collections.abc import Collection
+
+from torch_tvm_ops.compiler.codegen.kernel import OwnLaunch
+from torch_tvm_ops.compiler.ir.tensor import Call, Constant, Effect, Graph, Input, Overwritten, Tensor, View
+from torch_tvm_ops.frontends.traced.memory import Memory, copy_of
+from torch_tvm_ops.frontends.traced.steps import Step, Steps, Value
+
+from .emission import emit
+from .launch import OPERATOR, launch_of
+
+_UNINITIALISED = ("aten::empty", "aten::new_empty")
+
+
+class Launching:
+    def __init__(self, steps: Steps, memory: Memory, graph: Graph, copied: Collection[str]) -> None:
+        self._memory, self._graph, self._copied = memory, graph, copied
+        self._empty = {
+            step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
+        }
+        # The values that launches alone turn into a mutated argument's last, and that so may lie in it.
+        self._in_argument = {value: name for name, value in steps.new_values.items() if name not in copied}
+        for step in reversed(steps.steps):
+            for old, new in _changes(step).values() if step.target is OPERATOR else ():
+                if new in self._in_argument:
+                    self._in_argument[old] = self._in_argument[new]
+
+    def lower(self, step: Step) -> None:
+        memory, changes = self._memory, _changes(step)
+        views = {
+            position: memory.window_for_a_launch(root)
+            for position, root in enumerate(step.arguments["roots"])
+            if position not in changes
+        }
+        olds = {position: self._to_overwrite(old) for position, (old, _) in changes.items()}
+        call = Call(None, [])
+        for position, (old, new) in changes.items():
+            if (tensor := olds[position]) is None:
+                tensor = result = call.returns(new.dtype, memory.shape_of_buffer(new))
+            else:
+                is_argument = isinstance(tensor.first_owner, Input)
+                label = self._in_argument[old] if is_argument else old.name
+                call.results.append(
+                    result := Overwritten(new.dtype, tensor.shape, call, old=tensor, label=label)
+                )
+            result.origin = launch_of(step.arguments).candidates[0].kernel.__name__
+            memory.set_written(new, result)
+            views[position] = View.of(tensor)
+        call.arguments = [views[position] for position in sorted(views)]
+        call.target = OwnLaunch(functools.partial(emit, step, call.arguments))
+        if not changes:  # It only prints, or asserts.
+            call.results.append(effect := Effect("bool", (), call))
+            self._graph.measures.append(effect)
+
+    def _to_overwrite(self, old: Value) -> Tensor | None:
+        """A buffer that holds `old`, or None if that holds nothing yet."""
+        if old in self._empty:
+            return None
+        if old.base is None and old.name not in self._copied:
+            buffer = self._memory.window_for_a_launch(old).base
+            owner = buffer.first_owner
+            if not isinstance(owner, Input | Constant) or self._in_argument.get(old) == getattr(
+                owner, "name", 0
+            ):
+                return buffer
+        return copy_of(self._memory.laid_out(self._memory.tensor(old), old))
+
+
+def _changes(step: Step) -> dict[int, tuple[Value, Value]]:
+    """The old and the new value of each root that a launch writes, by its position."""
+    roots, written = step.arguments["roots"], launch_of(step.arguments).written
+    return {position: (roots[position], new) for position, new in zip(written, step.results, strict=True)}
