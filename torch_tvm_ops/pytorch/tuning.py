@@ -154,7 +154,7 @@ class _Tuned(_WithSettings):
             with (
                 torch.no_grad(),
                 warnings.catch_warnings(action="ignore"),
-                torch.random.fork_rng([binding.device]),
+                torch.random.fork_rng([binding.device] if binding.device.type == "cuda" else []),
             ):
                 copies = {n: replica(x) for n, x in originals.items()}
                 if bench:

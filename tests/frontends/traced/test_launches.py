@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import launchers
+from support import launchers, processes
 from support.launchers import affine, affine_kernel, scale_
 from support.traced import assert_like_eager, assert_same, of_tensors, steps, traces
 from torch import Tensor
@@ -294,3 +294,23 @@ def test_tables_and_descriptors_in_a_cuda_graph_on_a_side_stream():
     x.normal_()
     graph.replay()
     assert_same(results, [x @ weight.T] * 3, atol=0.05, rtol=0.01)
+
+
+@pytest.mark.gpu
+def test_a_bundle_serves_a_function_and_its_gradient_with_no_triton(name, tmp_path):
+    op, x = (
+        of_tensors(name, launchers.Normalize.apply),
+        torch.randn(6, 100, device="cuda", requires_grad=True),
+    )
+    tto.save(tmp_path / "ops.tto", [op.op.build([x])])
+    (y,) = op(x)
+    torch.save((x, y, *torch.autograd.grad(y, x, x)), tmp_path / "expected.pt")
+    processes.run(f"""
+        import sys
+        sys.modules["triton"] = None
+        import torch, torch_tvm_ops as tto
+        tto.load({str(tmp_path / "ops.tto")!r})
+        x, *expected = torch.load({str(tmp_path / "expected.pt")!r})
+        (y,) = torch.ops.{name.replace("::", ".")}([x])
+        torch.testing.assert_close([y, *torch.autograd.grad(y, x, x)], expected)
+    """)

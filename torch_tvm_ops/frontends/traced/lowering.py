@@ -236,7 +236,10 @@ class Lowering:
         if not value.is_plain:
             clone = Call("aten::clone", [self._argument(value, "Tensor", False)])
             return memory.set_result(replace(value), clone)
-        tensor, returned = memory.tensor(value), as_returned(value, self._steps.inputs.values())
+        returned = as_returned(value, self._steps.inputs.values())
+        if (whole := self._launching.whole_of(returned, self._case)) and whole not in taken:
+            return whole
+        tensor = memory.tensor(value)
         has_own = value.base is None and value.is_dense and not isinstance(tensor.first_owner, Input)
         buffer = memory.buffer(value) if has_own else memory.laid_out(tensor, returned)
         return (

@@ -27,6 +27,10 @@ class Numbers(TorchFunctionMode):
             and any(map(_is_symbol, pytree.tree_leaves(args[0])))
         ):
             return _tensor_of_symbols(*args, **kwargs or {})
+        if (
+            func is torch.tensor and str((kwargs or {}).get("device")) == "meta"
+        ):  # There it would hold no data.
+            return func(*args, **kwargs | {"device": "cpu"}).to("meta")
         result = func(*args, **kwargs or {})
         return torch.Size(map(disguised, result)) if type(result) is torch.Size else disguised(result)
 

@@ -6,8 +6,11 @@ from collections.abc import Collection
 
 from torch_tvm_ops.compiler.codegen.kernel import OwnLaunch
 from torch_tvm_ops.compiler.ir.tensor import Call, Constant, Effect, Graph, Input, Overwritten, Tensor, View
+from torch_tvm_ops.frontends.traced.header import span
 from torch_tvm_ops.frontends.traced.memory import Memory, copy_of
 from torch_tvm_ops.frontends.traced.steps import Step, Steps, Value
+from torch_tvm_ops.spec import expr
+from torch_tvm_ops.spec.case import Case
 
 from .emission import emit
 from .launch import OPERATOR, launch_of
@@ -18,6 +21,7 @@ _UNINITIALISED = ("aten::empty", "aten::new_empty")
 class Launching:
     def __init__(self, steps: Steps, memory: Memory, graph: Graph, copied: Collection[str]) -> None:
         self._memory, self._graph, self._copied = memory, graph, copied
+        self._written: dict[Value, Tensor] = {}
         self._empty = {
             step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
         }
@@ -48,12 +52,20 @@ class Launching:
                 )
             result.origin = launch_of(step.arguments).candidates[0].kernel.__name__
             memory.set_written(new, result)
+            self._written[new] = result
             views[position] = View.of(tensor)
         call.arguments = [views[position] for position in sorted(views)]
         call.target = OwnLaunch(functools.partial(emit, step, call.arguments))
         if not changes:  # It only prints, or asserts.
             call.results.append(effect := Effect("bool", (), call))
             self._graph.measures.append(effect)
+
+    def whole_of(self, view: Value, case: Case) -> Tensor | None:
+        """What a launch wrote, if `view` spans all of that, and so can be returned with no copy."""
+        if view.base is None or (buffer := self._written.get(view.base)) is None or view.offset != 0:
+            return None
+        is_whole = case.holds(expr.apply("==", span(view), span(view.base)))
+        return buffer if is_whole and not isinstance(buffer.first_owner, Input) else None
 
     def _to_overwrite(self, old: Value) -> Tensor | None:
         """A buffer that holds `old`, or None if that holds nothing yet."""
