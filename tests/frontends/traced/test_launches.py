@@ -305,12 +305,11 @@ def test_a_bundle_serves_a_function_and_its_gradient_with_no_triton(name, tmp_pa
     tto.save(tmp_path / "ops.tto", [op.op.build([x])])
     (y,) = op(x)
     torch.save((x, y, *torch.autograd.grad(y, x, x)), tmp_path / "expected.pt")
-    processes.run(f"""
-        import sys
-        sys.modules["triton"] = None
-        import torch, torch_tvm_ops as tto
-        tto.load({str(tmp_path / "ops.tto")!r})
-        x, *expected = torch.load({str(tmp_path / "expected.pt")!r})
-        (y,) = torch.ops.{name.replace("::", ".")}([x])
-        torch.testing.assert_close([y, *torch.autograd.grad(y, x, x)], expected)
-    """)
+    code = f"""
+    (op,) = tto.load({str(tmp_path / "ops.tto")!r}).values()
+    x, *expected = torch.load({str(tmp_path / "expected.pt")!r})
+    (y,) = op([x])
+    torch.testing.assert_close([y, *torch.autograd.grad(y, x, x)], expected)
+    print("triton" in sys.modules)
+    """
+    assert processes.run(code, tmp_path, TORCH_TVM_OPS_CACHE_DIR=tmp_path / "empty", PATH="") == "False"
