@@ -36,6 +36,7 @@ LAYERS = [
     "api",
     "built_in",
     "deploy",
+    "tools",
     "__main__",
     "__init__",
 ]

@@ -5,7 +5,9 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/empty.h>
 
+#include <atomic>
 #include <cstring>
 #include <exception>
 
@@ -20,6 +22,10 @@ using Sizes = c10::SmallVector<int64_t, 6>;
 inline bool is_aligned(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
+
+// How many callers want to see allocations. While any does, they go through the dispatcher, and so reach the
+// dispatch mode in tools/fence.py. A thread with no such mode gets ordinary memory either way.
+inline std::atomic<int> allocation_watchers{0};
 
 // A tensor as the kernel sees it, with any leading dimensions flattened into one.
 struct View {
@@ -97,7 +103,9 @@ struct Frame {
     // c10::GetAllocator does not follow torch.cuda.memory.change_current_allocator; the hooks do.
     c10::Allocator* allocator =
         cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetAllocator(c10::kCPU);
-    at::Tensor tensor = at::detail::empty_generic(shape, allocator, keys, type, std::nullopt);
+    at::Tensor tensor = C10_UNLIKELY(allocation_watchers.load(std::memory_order_relaxed))
+                            ? allocate_visibly(shape, type)
+                            : at::Tensor(at::detail::empty_generic(shape, allocator, keys, type, std::nullopt));
     if (zeroed && tensor.numel()) {
       if (cuda) Driver::get().zero(tensor.mutable_data_ptr(), tensor.nbytes(), stream);
       else std::memset(tensor.mutable_data_ptr(), 0, tensor.nbytes());
@@ -125,6 +133,10 @@ struct Frame {
   std::exception_ptr error;  // thrown by a service; it cannot unwind through the library
 
  private:
+  C10_NOINLINE at::Tensor allocate_visibly(c10::IntArrayRef shape, c10::ScalarType type) const {
+    return at::empty(shape, c10::TensorOptions(type).device(device));
+  }
+
   bool bind_scalar(const Operand& operand, const c10::IValue& argument) {
     int64_t& value = values[operand.slot];
     if (operand.kind == Kind::kFloat && (argument.isDouble() || argument.isInt())) {

@@ -111,6 +111,8 @@ void* tto_register_gradient(tto::Op* op, const char* recorder) {
   });
 }
 
+void tto_watch_allocations(int change) { tto::allocation_watchers += change; }
+
 // Gives the function in direct.h.
 void* tto_meet_python(const tto::Python* python) {
   tto::python = *python;

@@ -10,6 +10,7 @@ import functools
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -140,6 +141,16 @@ def find(name: str) -> int | None:
 def meet_python(functions: object) -> ctypes.c_void_p:
     """See csrc/runtime/direct.h."""
     return _call("tto_meet_python", functions)
+
+
+@contextlib.contextmanager
+def visible_allocations() -> Iterator[None]:
+    """Meanwhile ops get their outputs and temporaries from `aten::empty`, which a dispatch mode can see."""
+    load().tto_watch_allocations(1)
+    try:
+        yield
+    finally:
+        load().tto_watch_allocations(-1)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""For the author of an op: `check` and `benchmark`."""
