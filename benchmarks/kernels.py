@@ -16,6 +16,7 @@ import torch
 import tvm
 
 import torch_tvm_ops as tto
+from torch_tvm_ops.tools.timing import copy_bandwidth
 
 from .timing import Work, hardware, kernel_time, report
 from .workloads import FAMILIES
@@ -169,8 +170,7 @@ def main() -> bool:
         folder, workers = Path(name), min(os.cpu_count() or 1, 15)
         with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             list(pool.map(prepare, numbers, [folder] * len(numbers)))
-        source, target = torch.randn(2, 2**27, device="cuda").unbind()
-        bandwidth = 2 * source.nbytes / kernel_time(lambda: target.copy_(source))
+        bandwidth = copy_bandwidth(torch.device("cuda"))
         print(f"{hardware()}; a copy moves {bandwidth / 1e6:.2f} TB/s. Times in µs.")
         print(
             "| Workload | Ours | As a torch_op | Eager | Inductor | Special | TVM's default | Floor "

@@ -5,6 +5,7 @@ import typing
 
 import pytest
 import torch
+from support import processes
 
 import torch_tvm_ops as tto
 
@@ -32,3 +33,14 @@ def test_the_members_that_were_released_undocumented_still_work():
     assert all(map(callable, (op.derive, op.build_case, op.gradient.derived)))
     with pytest.raises(AttributeError, match="'Op' object has no attribute 'buld'"):
         op.buld  # noqa: B018
+
+
+def test_the_tools_are_public_but_imported_only_when_used(tmp_path):
+    assert {"check", "benchmark"} <= set(tto.__all__) <= set(dir(tto))
+    with pytest.raises(AttributeError, match="has no attribute 'chek'"):
+        tto.chek  # noqa: B018
+    code = """
+    print("torch_tvm_ops.tools" in sys.modules, tto.check.__name__, tto.benchmark.__name__)
+    print({"tvm", "triton", "torch._dynamo"} & set(sys.modules))
+    """
+    assert processes.run(code, tmp_path) == "False check benchmark\nset()"

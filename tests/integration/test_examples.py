@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import traced
 from support.binaries import gpu_kernels
 
+import torch_tvm_ops as tto
 from torch_tvm_ops.builder import locate
 
 needs_nvcc = pytest.mark.skipif(locate.nvcc() is None, reason="needs nvcc")
@@ -43,7 +44,7 @@ def test_cub_reduction_builds():
 def test_cub_reduction():
     op, x = example("cub_reduction").arg_max, torch.randn(1001, 999, device="cuda")
     assert op(x) == tuple(x.flatten().max(0))
-    torch.library.opcheck(op.overload, (x,))
+    tto.check(op, lambda x: tuple(x.flatten().max(0)), x)
 
 
 @pytest.mark.parametrize(("d", "dtype"), NORMS)
@@ -61,11 +62,13 @@ def test_residual_rms_norm(d, dtype):
     x, residual, (weight, bias) = (
         torch.randn(shape, device="cuda").to(dtype) for shape in ((2, 3, d), (2, 3, d), (2, d))
     )
+
+    def reference(x, residual, weight, bias):
+        residual.copy_(residual.double() + x + (0 if bias is None else bias))
+        return F.rms_norm(residual, weight.shape, weight, 1e-6)
+
     for shift in (None, bias):
-        total = (residual.float() + x + (0 if shift is None else shift)).to(dtype)
-        torch.testing.assert_close(op(x, residual, weight, shift), F.rms_norm(total, (d,), weight, 1e-6))
-        torch.testing.assert_close(residual, total)
-        torch.library.opcheck(op.overload, (x, residual, weight, shift))
+        tto.check(op, reference, x, residual, weight, shift, large=False)
 
 
 def test_kv_cache_write_builds():
@@ -104,6 +107,7 @@ def test_cute_tma_transpose_builds(shape, dtype):
 def test_cute_tma_transpose(shape, dtype):
     op, x = example("cute_tma_transpose", "cutlass").transpose, torch.randn(shape, device="cuda").to(dtype)
     assert torch.equal(op(x), x.T)
+    tto.check(op, torch.t, x, large=False)
 
 
 def test_triton_matmul_builds():
@@ -115,7 +119,7 @@ def test_triton_matmul_builds():
 def test_triton_matmul():
     op = example("triton_matmul", "triton").matmul
     x, weight = torch.randn(2, 150, 512, device="cuda").half(), torch.randn(1000, 512, device="cuda").half()
-    torch.testing.assert_close(op(x, weight.T), F.linear(x, weight), atol=0.05, rtol=0.01)
+    tto.check(op, torch.matmul, x, weight.T, large=False)
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     op(x, weight.T)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1

@@ -1,5 +1,6 @@
 """`check` on the CPU: each kind of fault is found, and right ops pass."""
 
+import math
 import random
 
 import pytest
@@ -127,6 +128,7 @@ def test_a_strided_argument_that_is_read_as_dense(name):
 def test_a_position_that_overflows(name, monkeypatch):
     """As on the GPU, but with 16 bits for 32."""
     monkeypatch.setattr(large, "LIMIT", 2**15)
+    monkeypatch.setattr(large, "MAX_SECONDS", math.inf)
     monkeypatch.setattr(large, "room", lambda device: 2**30)
     statement = copy('y[T.Cast("int64", T.Cast("int16", i))]', "x[i]")
     op, x = loop(name, statement), torch.randn(64)
@@ -136,6 +138,8 @@ def test_a_position_that_overflows(name, monkeypatch):
     assert "2^31" not in str(tto.check(op, torch.clone, x, large=False))
     assert "does not admit" in str(tto.check(loop(name, statement, requires="n < 32768"), torch.clone, x))
     assert "float32[32856]" in tto.check(tto.vector_add, torch.add, x, x).calls[-1]
+    monkeypatch.setattr(large, "MAX_SECONDS", 0)
+    assert "would take over" in str(tto.check(tto.vector_add, torch.add, x, x))
     monkeypatch.setattr(large, "room", lambda device: 2**10)
     assert "half of the free memory" in str(tto.check(tto.vector_add, torch.add, x, x))
 
@@ -177,6 +181,15 @@ def test_a_torch_op_with_lists_optionals_and_indices(name):
     tables, rows = [torch.randint(99, (9,), dtype=torch.int16) for _ in range(2)], torch.tensor([8, 0, 8, 3])
     calls = tto.check(tto.torch_op(name, lookup), lookup, tables, rows, scale=0.5).calls
     assert any("tables=[int16[9], int16[9]], rows=int64[37], bias=None, scale=0.5" in call for call in calls)
+
+
+def test_sizes_are_rounded_to_what_a_torch_op_takes(name):
+    def flip(x: Tensor) -> Tensor:
+        assert x.shape[0] % 4 == 0 and x.shape[0] > 100 and x.is_contiguous()
+        return ~x
+
+    coverage = tto.check(tto.torch_op(name, flip), torch.logical_not, torch.rand(128) < 0.5)
+    assert any("bool[148]" in call for call in coverage.calls) and "that the op refuses" in str(coverage)
 
 
 def test_bad_input():

@@ -88,9 +88,7 @@ def _copies(example: Example) -> Tensors:
     """In the examples' own layouts. All are copied, since a function may write more than it declares."""
 
     def copy(x: torch.Tensor, layout: Layout) -> torch.Tensor:
-        result = x.new_empty(layout.offset + layout.span).as_strided(
-            layout.shape, layout.strides, layout.offset
-        )
+        result = layout.empty(x.dtype, x.device)
         layout.unbroadcast(result).copy_(layout.unbroadcast(x))
         return result
 

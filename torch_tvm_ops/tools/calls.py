@@ -30,7 +30,8 @@ class Layout:
 
     @staticmethod
     def of(x: Tensor) -> "Layout":
-        return Layout(tuple(x.shape), x.stride(), x.data_ptr() % 256 // x.element_size())
+        start = x.untyped_storage().data_ptr() % 16 + x.storage_offset() * x.element_size()
+        return Layout(tuple(x.shape), x.stride(), start % 256 // x.element_size())
 
     @staticmethod
     def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> "Layout":
@@ -53,6 +54,10 @@ class Layout:
     def span(self) -> int:
         """From the first element to just past the last."""
         return self.numel and 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+    def empty(self, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+        memory = torch.empty(self.offset + self.span, dtype=dtype, device=device)
+        return memory.as_strided(self.shape, self.strides, self.offset)
 
     def unbroadcast(self, x: Tensor) -> Tensor:
         """The part of `x` that has memory of its own in this layout."""
@@ -156,13 +161,19 @@ def device_of(values: Sequence[Any]) -> torch.device:
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Makes the device current, and leaves every random generator as it was."""
-    with (
-        torch.random.fork_rng(range(torch.cuda.device_count())),
-        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        yield
+    stack = contextlib.ExitStack()
+    try:
+        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        try:
+            stack.close()
+        except RuntimeError:
+            if not is_lost(device):  # Otherwise an error that says more is on its way.
+                raise
 
 
 def generators(device: torch.device) -> list[torch.Generator]:

@@ -72,15 +72,14 @@ class _Check:
         self._trials, self._example = trials, trials.example
         self._relatives = Relatives(self._example, trials.reference)
         self._passed: list[str] = []
-        self._refused = 0
 
     def run(self, large: bool) -> Coverage:
         trials = self._trials
         for call in self._relatives.all():
             if problem := self._problem(call):
                 raise self._smallest(call, problem)
-        if self._refused:
-            trials.notes[f"{self._refused} call(s) that the op refuses, but the reference takes"] = None
+        if self._relatives.met_refusal:
+            trials.notes["calls that the op refuses, but the reference takes"] = None
         gradients = tuple(name for name in trials.wanted if name in trials.differentiated)
         if missing := [name for name in trials.wanted if name not in gradients]:
             trials.notes[f"the gradients of {', '.join(missing)}, which the op or the reference lacks"] = None
@@ -101,7 +100,7 @@ class _Check:
             if call is self._relatives.original:
                 raise
             if isinstance(error, CallError):
-                self._refused += 1
+                self._relatives.met_refusal = True
             else:
                 self._trials.notes["calls that there was not enough memory for"] = None
         return None

@@ -29,6 +29,8 @@ class Tolerance:
     # How large each result is for the example. A smaller call's may cancel to nothing, as the gradient of a
     # norm does over one element. What is left then is rounding, of terms that no result shows.
     usual: Mapping[str, float] = field(default_factory=dict)
+    # Terms cancel more in a gradient, as in a saturated softmax's. And torch's is NaN where there is none.
+    for_gradients: bool = False
 
 
 def seed(device: torch.device) -> None:
@@ -68,8 +70,8 @@ def _ordinary(size: Tensor) -> Tensor:
 
 def _typical(values: Tensor) -> float:
     """A large one among them, but no outlier."""
-    count = values.numel()
-    return float(values.flatten().kthvalue(count - count // 10).values) if count else 0.0
+    sample = values.flatten()[:: values.numel() >> 16 | 1].sort().values
+    return float(sample[-1 - len(sample) // 10]) if len(sample) else 0.0
 
 
 class Expected:
@@ -144,9 +146,15 @@ class Expected:
             x + _typical(x[ordinary | (size == 0)]) for x in (moved, _size(comparable(result) - center))
         )
         # A sum is added up in any order, in float32 at least. Its error grows as the root of its length.
-        terms = max((max((*x.shape, x.numel() // result.numel())) for x in self._values.values()), default=1)
-        working = min(epsilon, _FLOAT32.eps)
+        spans = (
+            (*x.shape, math.prod(x.shape[1:]), x.numel() // result.numel()) for x in self._values.values()
+        )
+        terms = max(map(max, spans), default=1)
+        # In float64 the reference errs as much as the op, and nothing shows by how much.
+        working = min(max(epsilon, 16 * torch.finfo(torch.double).eps), _FLOAT32.eps)
         allowed += working * (8 + math.sqrt(terms)) * (size + typical + moved / epsilon)
+        if ordinary.any():
+            allowed += (4 * working + epsilon / 2 * self._more.for_gradients) * size[ordinary].max()
         if 16 * typical < (usual := self._more.usual.get(name, 0)):
             allowed += max(math.sqrt(working), epsilon) * usual
         return allowed + 2 * (moved + own_error)
@@ -168,7 +176,8 @@ class Expected:
         def is_near(center: Tensor, allowed: Tensor) -> Tensor:
             return _same(ours, center) | ((ours - center).double().abs() <= allowed)
 
-        if not (wrong := ~is_near(theirs, self._allowed(name, theirs))).any():
+        wrong = ~is_near(theirs, self._allowed(name, theirs)) & ~(theirs.isnan() & self._more.for_gradients)
+        if not wrong.any():
             return None
         poisoned = (
             (bytes_of(result) == poison).all(-1) if poison else torch.zeros_like(result, dtype=torch.bool)

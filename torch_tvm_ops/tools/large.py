@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .calls import Call, Layout, Tensors, is_lost
-from .closeness import Expected, comparable
+from .calls import Call, Layout, Tensors, finish, is_lost
+from .closeness import Expected, comparable, is_inexact
 from .fence import GUARD_BYTES, POISON, Fence
 from .relatives import MAX_VARIED, ODD, Relatives
 from .trial import Fault, Trials, running
@@ -104,18 +104,21 @@ class LargeCall:
             elif x.shape != twice[key].shape:
                 return None
         expected = self._trials.expected(call.values)
-        values = {key: torch.cat([call.values[key]] * 2, axis) for key, axis in arguments.items()}
-        if not relatives.accepts(values := call.values | values):
-            return None
-        results = {}
-        for key, x in self._trials.expected(values).results.items():
-            if x.shape == expected.results[key].shape:
-                continue  # such as a total, which is not compared
-            if (axis := _doubled_axis(expected.results[key].shape, x.shape)) is None:
+        # The second half must repeat the first, and other values there must not change the first.
+        other = {key: x / 2 if is_inexact(x) else x for key, x in call.values.items()}
+        for second, alike in ((other, 1), (call.values, 2)):
+            joined = {key: torch.cat([call.values[key], second[key]], a) for key, a in arguments.items()}
+            if not relatives.accepts(values := call.values | joined):
                 return None
-            if any(expected.difference({key: half}) for half in _repeats(x, axis, 2)):
-                return None
-            results[key] = axis
+            results = {}
+            for key, x in self._trials.expected(values).results.items():
+                if x.shape == expected.results[key].shape:
+                    continue  # such as a total, which is not compared
+                if (axis := _doubled_axis(expected.results[key].shape, x.shape)) is None:
+                    return None
+                if any(expected.difference({key: half}) for half in _repeats(x, axis, 2)[:alike]):
+                    return None
+                results[key] = axis
         return _Period(name, call, expected, arguments, results) if results else None
 
     def _try(self, period: _Period, budget: int) -> str | None:
@@ -129,11 +132,13 @@ class LargeCall:
         if spare + size > budget:
             raise Skipped(f"it needs {(spare + size) / 1e9:.1f} GB, which is over half of the free memory")
         try:
-            for _ in range(2):  # The first may build.
+            for _ in range(3):  # The first may build, and another process may hold up any.
                 seconds, problem = self._run(period, max(count // REHEARSAL, 1), Fence())
-            if problem:
-                return problem
-            if seconds * min(REHEARSAL, count) > MAX_SECONDS:
+                if problem:
+                    return problem
+                if seconds * min(REHEARSAL, count) <= MAX_SECONDS:
+                    break
+            else:
                 raise Skipped(f"it would take over {MAX_SECONDS} s")
             arena = torch.empty(spare + size, dtype=torch.uint8, device=self._device)
             problem = self._run(period, count, Fence(arena=arena[spare:]))[1]
@@ -154,6 +159,7 @@ class LargeCall:
             placed[name] = fence.argument(name, layouts[name], x, name in self._trials.example.mutated)
             axis = period.arguments.get(name)
             (placed[name] if axis is None else _repeats(placed[name], axis, count)).copy_(x)
+        finish(self._device)
         start = time.perf_counter()
         with running(fence, self._device):
             results = self._trials.op(placed)

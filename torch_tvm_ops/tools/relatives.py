@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from torch_tvm_ops.errors import CallError
+from torch_tvm_ops.errors import CallError, CompileError
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.signature import Signature
 
@@ -61,6 +61,7 @@ class Relatives:
         self._example, self._reference = example, reference
         self.sizes, self._shapes = _dimensions(example)
         self.original = Call(example.tensors, example.layouts, self.sizes)
+        self.met_refusal = False  # by the op, of a call that the reference takes
         # On CUDA a bad index ends the process's use of the GPU. On the CPU it only raises.
         has_indices = any(x.dtype in INDEX_DTYPES for x in example.tensors.values())
         self._tries_cpu = has_indices and example.device.type == "cuda"
@@ -128,7 +129,8 @@ class Relatives:
             if (value := x if is_kept else resized(x, layout.shape, changes, generator)) is None:
                 return None
             values[name] = layout.unbroadcast(value).expand(layout.shape)
-        return Call(values, layouts, dict(sizes), style) if self.accepts(values) else None
+        is_taken = self.accepts(values) and self._traces(layouts)
+        return Call(values, layouts, dict(sizes), style) if is_taken else None
 
     def accepts(self, values: Tensors) -> bool:
         """Whether the reference does."""
@@ -140,10 +142,26 @@ class Relatives:
         if self._example.binding is None:
             return True
         try:
-            self._example.bind(_hollow(self._example, layouts))
+            self._bind(layouts, "meta")
         except CallError:
             return False
         return True
+
+    def _traces(self, layouts: Mapping[str, Layout]) -> bool:
+        """A `torch_op` has no signature to ask, but its function may raise. This is asked last, being slow."""
+        if self._example.binding is None and not self._example.definition.recipe.is_prebuilt:
+            try:
+                self._bind(layouts)
+            except CallError:
+                self.met_refusal = True
+                return False
+            except CompileError:
+                pass  # It is a failure, which the call will show.
+        return True
+
+    def _bind(self, layouts: Mapping[str, Layout], device: str = "") -> None:
+        tensors = self._example.tensors.items()
+        self._example.bind({name: layouts[name].empty(x.dtype, device or x.device) for name, x in tensors})
 
     def _runs(self, values: Tensors) -> bool:
         with contextlib.suppress(Exception):
@@ -173,15 +191,6 @@ class Relatives:
                 else:
                     low = found.sizes[name] if found else size
                 size = (low + call.sizes[name]) // 2
-
-
-def _hollow(example: Example, layouts: Mapping[str, Layout]) -> Tensors:
-    return {
-        name: torch.empty(0, dtype=example.tensors[name].dtype, device="meta").as_strided(
-            layout.shape, layout.strides, layout.offset
-        )
-        for name, layout in layouts.items()
-    }
 
 
 def _dimensions(example: Example) -> tuple[dict[str, int], Callable[[Sizes], dict[str, list[int]]]]:

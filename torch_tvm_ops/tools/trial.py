@@ -80,10 +80,12 @@ class Trials:
         self.wanted = []
         self.notes[note] = None
 
-    def expected(self, values: Tensors, reference: Function | None = None) -> Expected:
+    def expected(self, values: Tensors, with_backward: Function | None = None) -> Expected:
         is_smaller = any(values[name].numel() < x.numel() for name, x in self.example.tensors.items())
-        tolerance = replace(self.more, usual=self._usual if is_smaller else {})
-        return Expected(reference or self.reference, values, self.example.device, tolerance)
+        tolerance = replace(
+            self.more, usual=self._usual if is_smaller else {}, for_gradients=bool(with_backward)
+        )
+        return Expected(with_backward or self.reference, values, self.example.device, tolerance)
 
     def problem(self, call: Call) -> str | None:
         """What is wrong with the op for this call. It raises CallError if the op does not take the call."""
