@@ -148,7 +148,7 @@ class Relatives:
         return True
 
     def _traces(self, layouts: Mapping[str, Layout]) -> bool:
-        """A `torch_op` has no signature to ask, but its function may raise. This is asked last, being slow."""
+        """A `torch_op` has no signature to ask, but its function may raise. It is slow, so it comes last."""
         if self._example.binding is None and not self._example.definition.recipe.is_prebuilt:
             try:
                 self._bind(layouts)
