@@ -22,13 +22,9 @@ import torch_tvm_ops as tto
 
 from .timing import report
 
-LEFT_OUT = (
-    "empty",
-    "sparse",
-    "jiterator",
-)  # Their results are undefined or sparse, or they need their own compiler.
-# Results that torch leaves as `empty` made them, when there is no dropout: its seed and offset.
-UNDEFINED = {"torch.ops.aten._efficient_attention_forward": (2, 3)}
+# Their results are sparse, need their own compiler, or are undefined: the attention's, in its seed and in the
+# gradients of rows that no sequence has.
+LEFT_OUT = ("empty", "sparse", "jiterator", "_efficient_attention_forward")
 VERDICTS = ("not traceable", "right", "refused", "wrong")  # An operator gets the last that a sample has.
 # It would reseed inside the function, which runs only when it is traced.
 opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -44,7 +40,6 @@ def as_function(info, sample, device: str):
             [next(rest) if torch.is_tensor(x) else x for x in leaves], layout
         )
         results = pytree.tree_leaves(info.op(*args, **kwargs))
-        results = [x for i, x in enumerate(results) if i not in UNDEFINED.get(info.name, ())]
         return [x if torch.is_tensor(x) else torch.scalar_tensor(x) for x in results if x is not None]
 
     return function, [*filter(torch.is_tensor, leaves)] or [torch.zeros((), device=device)]

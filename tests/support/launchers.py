@@ -121,3 +121,10 @@ def join(parts: list[Tensor]) -> Tensor:
     out = parts[0].new_empty(sum(counts))
     join_kernel[(1,)](tuple(parts), counts, out, BLOCK=64)
     return out
+
+
+@triton.jit
+def add_one_kernel(tensors, counts):
+    at = tl.arange(0, 4096)
+    for i in tl.static_range(len(tensors)):
+        tl.store(tensors[i] + at, tl.load(tensors[i] + at, at < counts[i]) + 1, at < counts[i])

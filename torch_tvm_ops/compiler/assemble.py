@@ -19,6 +19,7 @@ from .codegen.context import Context
 from .codegen.crossings import crossed
 from .codegen.host import Host
 from .codegen.kernel import Kernel, OwnKernels
+from .codegen.side_by_side import join_preparations
 from .ir import index, ranges
 from .ir.node import INDEX, Node, find, walk
 from .ir.tensor import Call, Computed, Graph, Input, Reduce, Result, Scatter, Tensor
@@ -105,7 +106,7 @@ def _assemble(
             if not isinstance(item, Scatter) or item.base is not homes.get(item):
                 work += repeats.schedule(fusion.alone(item, definition.base))
             work.append(scatter.schedule(replace(context, notes=[]), item, definition))
-    return link(context, graph, stored, work, fast_math)
+    return link(context, graph, stored, join_preparations(work), fast_math)
 
 
 def link(
@@ -126,16 +127,15 @@ def _names(kernels: Sequence[Kernel]) -> dict[Kernel, str]:
     by_code: dict[tvm_ffi.StructuralKey, str] = {}
     names: dict[Kernel, str] = {}
     for position, kernel in enumerate(kernels):
-        if kernel.original:
-            names[kernel] = names[kernel.original]
-            continue
-        code = tvm_ffi.StructuralKey(kernel.function(kernel.pattern))
-        names[kernel] = by_code.setdefault(code, f"tto_{kernel.pattern}_{position}")
+        if (first := kernel.original or kernel) not in names:
+            code = tvm_ffi.StructuralKey(first.function(first.pattern))
+            names[first] = by_code.setdefault(code, f"tto_{first.pattern}_{position}")
+        names[kernel] = names[first]
     return names
 
 
 def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> str:
-    distinct = {name: kernel for kernel, name in names.items() if not kernel.original}
+    distinct = {name: kernel for kernel, name in names.items()}
     module = tvm.IRModule({name: kernel.function(name) for name, kernel in distinct.items()})
     target = program.case.target
     if not target.is_cuda:

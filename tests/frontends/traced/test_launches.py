@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import launchers, processes
+from support import interpreted_triton, launchers, processes
 from support.launchers import affine, affine_kernel, scale_
 from support.traced import assert_like_eager, assert_same, of_tensors, steps, traces
 from torch import Tensor
@@ -148,6 +148,34 @@ def test_an_autotuned_launch_runs_its_hook_and_passes_over_what_does_not_compile
         assert op(x).item() == len(x)
     if on == "cuda":
         assert "total_kernel runs with BLOCK: 4096" in op.build(x).explain()
+
+
+def prepares_several(x, y):
+    tensors = [x.clone(), torch.zeros_like(y), y.T.contiguous().T + 1, x[1:] * 2]
+    doubled = tensors[0] * 2
+    launchers.add_one_kernel[(1,)](tuple(tensors), tuple(t.numel() for t in tensors))
+    return *tensors, doubled
+
+
+def test_what_prepares_a_launch_is_one_launch(name, gpu_code, monkeypatch):
+    if gpu_code == "cpu":
+        interpreted_triton.install(monkeypatch)
+    op = of_tensors(name, prepares_several)
+    for n, m in ((3000, 7), (9, 600)):
+        assert_like_eager(
+            op, prepares_several, torch.randn(n, device=gpu_code), torch.randn(m, 4, device=gpu_code)
+        )
+
+    def copies(x, y):
+        launchers.add_one_kernel[(1,)](both := (x.clone(), y.clone()), (8, 8))
+        return both
+
+    op, (x, y) = (
+        of_tensors(f"{name}_2", copies, specialize=["tensors"]),
+        torch.randn(2, 2000, device=gpu_code),
+    )
+    assert_like_eager(op, copies, x, y)
+    assert steps(op.op, [x, y]) == ["launch"] * 2
 
 
 def test_tuples_of_tensors_and_sizes(name, on):

@@ -162,7 +162,7 @@ class Values:
                 self.known[node] = value if is_leaf else self.let(value)
         return self.known[root]
 
-    def _parameter(self, parameter: Parameter) -> Any:
+    def parameter(self, parameter: Parameter) -> Any:
         if parameter not in self.parameters:
             self.parameters[parameter] = ir.Var(f"s{len(self.parameters)}", parameter.dtype)
         return self.parameters[parameter]
@@ -170,7 +170,7 @@ class Values:
     def _uniform(self, node: Node, function: str = "") -> Any:
         if node.op == "const":
             return number(node.attr % 2**32 if self.context.narrow else node.attr, self.word)
-        return self._parameter(Parameter(self.word, index.to_expr(node), function))
+        return self.parameter(Parameter(self.word, index.to_expr(node), function))
 
     def _translate(self, node: Node) -> Any:
         special: Callable[[Node], Any] | None = getattr(self, f"_{node.op}", None)
@@ -217,8 +217,8 @@ class Values:
 
     def _argument(self, node: Node) -> Any:
         if node.dtype == "bool":
-            return tirx.NE(self._parameter(Parameter("int64", node.attr)), number(0, "int64"))
-        return self._parameter(Parameter(node.dtype, node.attr))
+            return tirx.NE(self.parameter(Parameter("int64", node.attr)), number(0, "int64"))
+        return self.parameter(Parameter(node.dtype, node.attr))
 
     def _poly(self, node: Node) -> Any:
         scales: dict[tuple[Node, ...], list[Node]] = {}
@@ -306,7 +306,7 @@ class Values:
         if not self.on_gpu or node.dtype != "float32":
             return tirx.Div(self.value(total), tirx.Cast(node.dtype, self.signed(count)))
         return tirx.Mul(
-            self.value(total), self._parameter(Parameter("float32", index.to_expr(count), "1.0 / "))
+            self.value(total), self.parameter(Parameter("float32", index.to_expr(count), "1.0 / "))
         )
 
     def _max(self, node: Node) -> Any:

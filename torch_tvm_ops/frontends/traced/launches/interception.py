@@ -96,7 +96,8 @@ class _Launcher:
     def compiled(self, _: Any, compiled: Any, grid: Any) -> Callable[..., None]:
         """One from `warmup` is compiled again, as its hints were for other arguments."""
         names = compile_options.option_names() - _NOT_CHOSEN
-        options = {name: value for name, value in compiled.metadata._asdict().items() if name in names}
+        stored = {name: value for name, value in compiled.metadata._asdict().items() if name in names}
+        options = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}  # from JSON
         kernel = compiled.src.fn
         fixed = {p.name: compiled.src.constants[(p.num,)] for p in kernel.params if p.is_constexpr}
 
