@@ -3,7 +3,7 @@
 
 typedef struct {
   _Alignas(64) uint64_t words[16];
-} TtoTensorMap;
+} TtoDescriptor;
 
 /* As the driver's enums number them. */
 typedef struct {
@@ -11,7 +11,7 @@ typedef struct {
 } TtoTensorFormat;
 
 /* The arrays go from the innermost dimension out. `strides` is in bytes, and leaves the innermost out. */
-static int tto_tensor_map(TtoTensorMap* map, const char* label, void* base, TtoTensorFormat format, int rank,
+static int tto_tensor_map(TtoDescriptor* map, const char* label, void* base, TtoTensorFormat format, int rank,
                           const uint64_t* sizes, const uint64_t* strides, const uint32_t* box, uint64_t bytes) {
   typedef int (*Encode)(void*, int, unsigned, void*, const uint64_t*, const uint64_t*, const uint32_t*,
                         const uint32_t*, int, int, int, int);

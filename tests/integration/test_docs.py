@@ -18,8 +18,8 @@ def blocks(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_examples(page, device, tmp_path):
     code = "\n".join(block for block in blocks(page) if device == "cuda" or 'device="cuda"' not in block)
-    for module in ("cutlass", "triton"):
-        if f"import {module}" in code:
+    for module in ("cutlass", "triton", "liger_kernel"):
+        if re.search(rf"^(import|from) {module}", code, re.MULTILINE):
             pytest.importorskip(module)
     assert processes.run(f"import os\nos.chdir({str(tmp_path)!r})\n{code}\nprint('done')", tmp_path).endswith(
         "done"

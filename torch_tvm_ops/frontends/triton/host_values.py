@@ -42,7 +42,7 @@ class Descriptor:
         sizes = [size.converted(program, "int32") for size in self.shape]
         geometry = [*sizes, *(("int64_t", stride.code) for stride in self.strides)]
         if plan is not None:
-            return [("TtoTensorMap", self._encoded(program, plan)), *geometry]
+            return [("TtoDescriptor", self._encoded(program, plan)), *geometry]
         flags = [flag for flag in (self.fills_with_nan, self.rounds_to_tf32) if flag is not None]
         wide = [("int64_t", number.code) for number in (*self.shape, *self.strides)]
         return [("void*", self.base.code), *wide, *(("uint8_t", str(int(f))) for f in flags), *geometry]
@@ -67,7 +67,7 @@ class Descriptor:
         )  # fmt: skip
         program.include("tensor_map.h")
         program.link_flags += {"-ldl"} - {*program.link_flags}
-        program.body += [f"TtoTensorMap {name};", f"TTO_TRY(tto_tensor_map({', '.join(arguments)}));"]
+        program.body += [f"TtoDescriptor {name};", f"TTO_TRY(tto_tensor_map({', '.join(arguments)}));"]
         return name
 
 
