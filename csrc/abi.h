@@ -1,5 +1,5 @@
 /* What a built op library and the runtime know of each other. Plain C, with no torch in it, so
- * one library serves every torch build.
+ * a library serves every torch build, unless it holds a user's function on at::Tensors.
  *
  * A library exports `tto_main`, a tvm-ffi function over the op's arguments, outputs and scratch,
  * and `tto_services`, which the runtime fills in when it loads the library. One that also exports
@@ -100,5 +100,20 @@ typedef struct {
   void* (*allocate_workspace)(int device_type, int device_id, uint64_t bytes, int code, int bits);
   int (*free_workspace)(int device_type, int device_id, void* data);
 } TtoServices;
+
+/* An output that a function on at::Tensors gives. Bit i of `free_axes` is set if the size of its
+ * i-th axis from the end depends on data. */
+typedef struct {
+  int32_t slot, is_returned; /* or else it is passed in */
+  int64_t free_axes;
+} TtoOutput;
+
+/* `tensors` is an array of at::Tensor, by slot, and `results` a std::vector of them. It may throw. */
+typedef void TtoTorchFunction(const TVMFFIAny* operands, void* tensors, void* results);
+
+/* Exported, as `tto_torch_services`, only by a library that has C++ for one build of torch. */
+typedef struct {
+  int (*call)(const char* name, TtoTorchFunction* function, const TVMFFIAny* operands, const TtoOutput* outputs);
+} TtoTorchServices;
 
 #endif

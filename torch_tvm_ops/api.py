@@ -1,7 +1,7 @@
 """The five ways to define an op. docs/api.md describes their arguments."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from typing import Any, Unpack, overload
 
@@ -13,7 +13,7 @@ from .frontends.traced.annotations import read_schema
 from .frontends.traced.function import Settings, TracedFunction
 from .frontends.triton import TritonRecipe
 from .frontends.tvmscript import script_recipe
-from .keywords import CudaKeywords, LaunchKeywords, Sizes, TorchKeywords, TritonKeywords, TvmKeywords
+from .keywords import Args, CudaKeywords, LaunchKeywords, Sizes, TorchKeywords, TritonKeywords, TvmKeywords
 from .pytorch.op import Op, qualified
 from .pytorch.tuning import autotuned, tuned
 from .spec.fingerprint import digest
@@ -41,10 +41,10 @@ def _define(
     return define if source is None else define(source)
 
 
-def _required(signature: str | None, options: Options) -> Signature:
+def _required(signature: str | None, options: Options, allow_dynamic: bool = False) -> Signature:
     if signature is None:
         raise DefinitionError('only TVMScript can do without a `signature`, such as "(x: T[n]) -> T[n]"')
-    return read_signature(signature, options)
+    return read_signature(signature, options, allow_dynamic=allow_dynamic)
 
 
 @overload
@@ -130,7 +130,7 @@ def cuda_op(
     grid: Sizes | None = None,
     block: Sizes | None = None,
     shared_mem: Sizes = 0,
-    args: Sequence[str | int | float] | None = None,
+    args: Args | None = None,
     constants: Mapping[str, Any] | None = None,
     scratch: Mapping[str, str] | None = None,
     flags: Iterable[str] = (),
@@ -138,11 +138,13 @@ def cuda_op(
 ) -> Op | Callable[[Any], Op]:
     """An Op from CUDA C++: a __global__ kernel or, with no `grid`, a host function.
 
+    The source may be that of a torch extension, and the host function one on at::Tensors.
+
     With no `source`, a decorator for a function that returns the source.
     """
 
     def frontend(source: Any) -> tuple[Signature, Recipe]:
-        read = _required(signature, Options(mutates_args, requires, specialize, scratch))
+        read = _required(signature, Options(mutates_args, requires, specialize, scratch), grid is None)
         return read, CudaRecipe(
             name, source() if callable(source) else source, read, fast_math=bool(fast_math), entry=entry,
             grid=grid, block=block, shared_mem=shared_mem, args=args, constants=constants, flags=flags,
@@ -166,7 +168,7 @@ def cute_op(
     specialize: Iterable[str] = (),
     batch_dim: str | None = None,
     fast_math: bool = False,
-    args: Sequence[str | int | float] | None = None,
+    args: Args | None = None,
     constants: Mapping[str, Any] | None = None,
     scratch: Mapping[str, str] | None = None,
 ) -> Op | Callable[[Any], Op]:
@@ -197,7 +199,7 @@ def triton_op(
     batch_dim: str | None = None,
     fast_math: bool = False,
     grid: Sizes | None = None,
-    args: Sequence[str | int | float] | None = None,
+    args: Args | None = None,
     constants: Mapping[str, Any] | None = None,
     scratch: Mapping[str, str] | None = None,
     num_warps: int | None = None,

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from .pytorch.op import Op
 
 Sizes = int | str | Sequence[int | str]
+Args = Sequence[str | int | float] | Mapping[str, str | int | float]
 
 
 class Keywords(TypedDict, total=False):
@@ -33,7 +34,7 @@ class TvmKeywords(Keywords, total=False):
 
 
 class LaunchKeywords(Keywords, total=False):
-    args: Sequence[str | int | float] | None
+    args: Args | None
     constants: Mapping[str, Any] | None
     scratch: Mapping[str, str] | None
 

@@ -7,6 +7,7 @@
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/optional.h>
 
+#include "default_stream.cuh"
 #include "parameters.cuh"
 
 namespace tto {

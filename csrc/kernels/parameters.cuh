@@ -2,7 +2,8 @@
 // reads them. So launches are checked against what the compiler saw, typedefs and templates included.
 //
 // Each parameter takes four characters: how it is passed (v by value, p pointer, c pointer to const,
-// t TensorView, o optional TensorView), then its type's class, size in bytes and format.
+// t TensorView, o optional TensorView, T at::Tensor, O optional at::Tensor), then its type's class,
+// size in bytes and format.
 //
 // No name here is one capital letter, since a user's -DN=128 applies to this file too.
 #pragma once
@@ -35,7 +36,6 @@ TTO_TYPE(__nv_bfloat16, "f2b");
 TTO_TYPE(__nv_fp8_e4m3, "f14");
 TTO_TYPE(__nv_fp8_e5m2, "f15");
 #undef TTO_INTEGER
-#undef TTO_TYPE
 
 template <class Element> struct Parameter : Type<Element> { static constexpr char passing = 'v'; };
 template <class Element> struct Parameter<const Element&> : Parameter<Element> {};

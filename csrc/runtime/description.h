@@ -46,6 +46,14 @@ struct Solution {
   Expression offset;
 };
 
+// `x is None` of an operand, or `sizeof(T)` of a dtype variable.
+struct Trait {
+  explicit Trait(Tokens& t) : slot(t.next()), is_absence(t.next()), subject(t.next()) {}
+  int slot;
+  bool is_absence;
+  int subject;
+};
+
 // How a trace's output is seen by its caller: see spec/arrangement.py.
 struct Layout {
   explicit Layout(Tokens& t) : axes(t.list<Number>()), shape(t.list<Expression>()), strides(t.list<Expression>()) {}
@@ -120,7 +128,7 @@ struct Signature {
         num_dtypes(t.next()), num_stars(t.next()), operands(t.list<Operand>()),
         solutions(t.list<Solution>()), conditions(t.list<Expression>()),
         specialized(t.list<Number>()), is_traced(t.next()), structure(t.list<Number>()), groups(t.list<Number>()),
-        layouts(t.list<Layout>()) {
+        layouts(t.list<Layout>()), num_sms_slot(t.next()), traits(t.list<Trait>()) {
     for (const Operand& operand : operands) mutates |= operand.mutated;
   }
 
@@ -155,6 +163,8 @@ struct Signature {
   bool is_traced;  // Its arguments are then the leaves of a call, and it has spec/arrangement.py's three lists.
   std::vector<Number> structure, groups;
   std::vector<Layout> layouts;
+  int num_sms_slot;  // in the call's values, or -1
+  std::vector<Trait> traits;
   bool mutates = false;
   std::atomic<uint64_t> warned{0};  // a bit for each argument whose copy has been reported
   std::atomic<Variant*> variants{nullptr};

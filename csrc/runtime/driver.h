@@ -4,6 +4,7 @@
 #include <c10/util/Exception.h>
 #include <dlfcn.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "../abi.h"
@@ -28,6 +29,12 @@ class Driver {
     if (context) return;
     check(cuDevicePrimaryCtxRetain(&context, device), "cuDevicePrimaryCtxRetain");
     check(cuCtxSetCurrent(context), "cuCtxSetCurrent");
+  }
+
+  int count_sms(int device) {
+    int count = 0;
+    check(cuDeviceGetAttribute(&count, kMultiprocessorCount, device), "cuDeviceGetAttribute");
+    return count;
   }
 
   void launch(TtoKernel& kernel, const TtoLaunch& l, void** parameters, int device, void* stream) {
@@ -77,7 +84,7 @@ class Driver {
   }
 
  private:
-  enum { kNonBlocking = 1, kRelaxedCapture = 2, kOutOfMemory = 2 };
+  enum { kNonBlocking = 1, kRelaxedCapture = 2, kOutOfMemory = 2, kMultiprocessorCount = 16 };
   enum { kMaxDynamicShared = 8, kNonPortableClusters = 14 };
   enum { kCooperative = 2, kClusterDimension = 4, kProgrammaticSerialization = 6, kPreferredCluster = 11 };
 
@@ -147,6 +154,7 @@ class Driver {
 #define TTO_DRIVER(name, ...) \
   int (*const name)(__VA_ARGS__) = reinterpret_cast<int (*)(__VA_ARGS__)>(find(#name))
   TTO_DRIVER(cuGetErrorString, int, const char**);
+  TTO_DRIVER(cuDeviceGetAttribute, int*, int, int);
   TTO_DRIVER(cuCtxGetCurrent, void**);
   TTO_DRIVER(cuCtxSetCurrent, void*);
   TTO_DRIVER(cuDevicePrimaryCtxRetain, void**, int);
@@ -163,5 +171,14 @@ class Driver {
   TTO_DRIVER(cuStreamDestroy_v2, void*);
 #undef TTO_DRIVER
 };
+
+// Every call on a GPU reads it, so the driver is asked once for each.
+inline int num_sms(int device) {
+  static std::atomic<int> known[TTO_MAX_DEVICES];
+  TORCH_CHECK(device < TTO_MAX_DEVICES, "ops run on the first 64 GPUs only");
+  int count = known[device].load(std::memory_order_relaxed);
+  if (C10_UNLIKELY(!count)) known[device] = count = Driver::get().count_sms(device);
+  return count;
+}
 
 }  // namespace tto

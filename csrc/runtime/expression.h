@@ -55,6 +55,8 @@ class Expression {
       } else if (op == kAnd || op == kOr) {  // `operand` steps hold the right-hand side
         if ((stack[top - 1] != 0) == (op == kOr)) i += operand;
         else --top;
+      } else if (op == kUnless || op == kSkip) {  // past one branch of `a if c else b`
+        if (op == kSkip || stack[--top] == 0) i += operand;
       } else if (op == kNot || op == kTruth) {
         stack[top - 1] = (stack[top - 1] != 0) == (op == kTruth);
       } else if (op == kNextPow2) {
@@ -78,7 +80,7 @@ class Expression {
  private:
   static constexpr int kMaxStack = 256;
   enum Op { kNumber, kSymbol, kAdd, kSub, kMul, kDiv, kMod, kCeilDiv, kMin, kMax, kEq, kNe, kLt,
-            kLe, kGt, kGe, kAnd, kOr, kNot, kTruth, kNextPow2, kFirstReal };
+            kLe, kGt, kGe, kAnd, kOr, kNot, kTruth, kNextPow2, kUnless, kSkip, kFirstReal };
 
   struct Step {
     explicit Step(Tokens& tokens) : op(Op(tokens.next())), operand(tokens.next()) {}

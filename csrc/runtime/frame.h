@@ -56,6 +56,9 @@ struct Frame {
       }
     }
     if (C10_UNLIKELY(device.is_meta())) device = c10::kCPU;  // A traced function may take no tensor.
+    if (signature.num_sms_slot >= 0) values[signature.num_sms_slot] = device.is_cuda() ? num_sms(device.index()) : 1;
+    for (const Trait& trait : signature.traits)
+      values[trait.slot] = trait.is_absence ? absent >> trait.subject & 1 : size_of(trait.subject);
     if (!bind_dimensions()) return false;
     for (const Expression& condition : signature.conditions)
       if (!condition.holds(values.data())) return false;
@@ -135,6 +138,11 @@ struct Frame {
  private:
   C10_NOINLINE at::Tensor allocate_visibly(c10::IntArrayRef shape, c10::ScalarType type) const {
     return at::empty(shape, c10::TensorOptions(type).device(device));
+  }
+
+  // A variable that only absent arguments have is float32, as in spec/binding.py.
+  size_t size_of(int variable) const {
+    return c10::elementSize(key[variable] < 0 ? c10::kFloat : c10::ScalarType(key[variable]));
   }
 
   bool bind_scalar(const Operand& operand, const c10::IValue& argument) {

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "autograd.h"
 #include "direct.h"
+#include "extensions.h"
 #include "kernels.h"
 
 namespace {
@@ -85,6 +86,7 @@ void* tto_install(tto::Signature* signature, const char* description, const char
     auto* version = static_cast<const int*>(dlsym(library, "tto_abi_version"));
     TORCH_CHECK(version && *version <= TTO_ABI_VERSION, path, " was built by a newer torch-tvm-ops");
     *static_cast<TtoServices*>(dlsym(library, "tto_services")) = tto::kServices;
+    if (void* more = dlsym(library, "tto_torch_services")) *static_cast<TtoTorchServices*>(more) = {tto::call_extension};
     tto::Tokens tokens(description);
     auto* variant = new tto::Variant(tokens);
     variant->entry = reinterpret_cast<TVMFFISafeCallType>(dlsym(library, "tto_main"));

@@ -31,6 +31,7 @@ int main() {
            TtoLaunch{{32, 6, 1}, {64, 2, 1}, {2, 3, 1}, 0, TTO_REQUIRED_BLOCK | TTO_CLUSTERED},
            TtoLaunch{{32, 2, 1}, {64, 1, 1}, {1, 1, 1}, 0, TTO_CLUSTERED | larger}})
     tto::Driver::get().launch(kernel, launch, nullptr, 0, nullptr);
+  for (const int device : {0, 3, 0}) printf("%d SMs\\n", tto::num_sms(device));
 }
 """
 
@@ -47,13 +48,14 @@ def test_the_driver_is_given_each_flag(tmp_path):
     output = subprocess.check_output(
         tmp_path / "main", env=os.environ | {"LD_LIBRARY_PATH": paths}, text=True
     )
-    # The numbers are those of CUfunction_attribute and CUlaunchAttributeID in cuda.h.
+    # The numbers are those of CUfunction_attribute, CUlaunchAttributeID and CUdevice_attribute in cuda.h.
     assert output.splitlines() == [
         "set 14: 1",
         "grid 32 1 1 block 64 1 1",
         "grid 32 1 1 block 64 1 1 [4: 16 1 1] [2: 1 0 0] [6: 1 0 0]",
         "grid 16 2 1 block 1 1 1",
         "grid 32 2 1 block 64 1 1 [4: 1 1 1] [11: 4 2 1]",
+        *("get 16 of 0", "100 SMs", "get 16 of 3", "103 SMs", "100 SMs"),
     ]
 
 

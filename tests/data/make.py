@@ -35,6 +35,13 @@ __global__ void axpy(const float* x, const float* y, float a, float* out, int n)
   if (i < n) out[i] = a * x[i] + y[i];
 }
 """
+RAMP = """
+@T.prim_func
+def ramp(x: T.Buffer(("n",), "int32"), y: T.Buffer(("m",), "int32")):
+    for i in range(m):
+        y[i] = T.int32(i)
+"""
+TWICE = "at::Tensor twice(const at::Tensor& x) { return x * 2; }"
 
 
 def shifted(
@@ -56,6 +63,11 @@ def main(folder):
     tto.save(folder / "open.tto", builds)
     traced = tto.torch_op("released::shifted", shifted)
     tto.save(folder / "traced.tto", [traced.build(x[:32], [x], arch=arch) for arch in ("cpu", "sm_90")])
+    signature = "(x: T[n]) -> T[num_sms + (sizeof(T) if n > 2 else 0)]"
+    ramp = tto.tvm_op("released::ramp", RAMP, signature=signature)
+    tto.save(folder / "expressions.tto", [ramp.build(x[0].int(), arch=arch) for arch in ("cpu", "sm_90")])
+    twice = tto.cuda_op("released::twice", TWICE, signature="(x: T[*n]) -> T[*n]")
+    tto.save(folder / "tied.tto", [twice.build(x, arch=arch) for arch in ("cpu", "sm_90")])
     (folder / "ops.pickle").write_bytes(pickle.dumps({"gate": gate, "add": tto.vector_add}))
 
 

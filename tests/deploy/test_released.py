@@ -2,6 +2,7 @@
 
 import pickle
 import platform
+import re
 import zipfile
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from support.traced import assert_like_eager
 
 import torch_tvm_ops as tto
-from torch_tvm_ops.builder import runtime
+from torch_tvm_ops.builder import locate, runtime
 from torch_tvm_ops.deploy import manifest
 
 DATA = Path(__file__).parents[1] / "data"
@@ -83,6 +84,24 @@ def test_a_traced_op(bundle, device):
         x,
         w,
     )
+
+
+@pytest.mark.parametrize("bundle", sorted(DATA.glob("*/expressions.tto")), ids=lambda path: path.parent.name)
+def test_a_shape_that_follows_the_gpu(bundle, device):
+    count = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 1
+    op, x = tto.load(bundle)["ramp"], torch.ones(3, dtype=torch.int32, device=device)
+    assert op(x).tolist() == [*range(count + 4)] and op(x[:2]).tolist() == [*range(count)]
+
+
+@pytest.mark.parametrize("bundle", sorted(DATA.glob("*/tied.tto")), ids=lambda path: path.parent.name)
+def test_a_function_on_tensors_runs_under_its_torch_alone(bundle, device):
+    with zipfile.ZipFile(bundle) as archive:
+        (build,) = manifest.read(archive.read("manifest.json")).tied_ops()
+    if build == locate.torch_build():
+        assert tto.load(bundle)["twice"](torch.ones(2, device=device)).tolist() == [2, 2]
+    else:
+        with pytest.raises(tto.BundleError, match=f"released::twice .* built with, {re.escape(build)}"):
+            tto.load(bundle)
 
 
 @pytest.mark.parametrize("bundle", sorted(DATA.glob("*/*.tto")), ids=lambda path: str(path.relative_to(DATA)))

@@ -109,3 +109,22 @@ def cluster_rank_kernel(out: cute.Tensor):
 def cluster_ranks(upstream, out, cuda_stream):
     options = {"cluster": (2, 1, 1), "min_blocks_per_mp": 3, "use_pdl": True, "stream": cuda_stream}
     cluster_rank_kernel(out).launch(grid=(upstream.shape[0], 1, 1), block=(1, 1, 1), **options)
+
+
+@cute.jit
+def on_pointers(
+    result: cute.Pointer,
+    left: cute.Pointer,
+    y: cute.Pointer | None,
+    n: cutlass.Int32,
+    cu_stream,
+    a: cutlass.Float32 = 2.0,
+):
+    layout = cute.make_layout((n,))
+    x, out = cute.make_tensor(left, layout), cute.make_tensor(result, layout)
+    other = x
+    if cutlass.const_expr(y is not None):
+        other = cute.make_tensor(y, layout)
+    axpy_kernel(x, other, cutlass.Float32(a), out).launch(
+        grid=(cute.ceil_div(n, 256), 1, 1), block=(256, 1, 1), stream=cu_stream
+    )

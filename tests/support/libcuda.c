@@ -18,6 +18,9 @@ int cuLaunchKernelEx(const Config* c, void* function, void** parameters, void** 
 }
 
 int cuFuncSetAttribute(void* function, int attribute, int value) { return printf("set %d: %d\n", attribute, value), 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return *value = 100 + device, printf("get %d of %d\n", attribute, device), 0;
+}
 int cuModuleLoadData(void** module, const void* image) { return *module = module, 0; }
 int cuModuleGetFunction(void** function, void* module, const char* name) { return *function = module, 0; }
 

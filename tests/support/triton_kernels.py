@@ -74,3 +74,15 @@ def negate_by_descriptor(x, out, n, BLOCK: tl.constexpr):
     source = tl.make_tensor_descriptor(x, [n, 32], [32, 1], [BLOCK, 32])
     target = tl.make_tensor_descriptor(out, [n, 32], [32, 1], [BLOCK, 32])
     target.store([BLOCK * tl.program_id(0), 0], -source.load([BLOCK * tl.program_id(0), 0]))
+
+
+@triton.jit
+def persistent(
+    out_ptr, x_ptr, bias, n, step, HAS_BIAS: tl.constexpr, BLOCK: tl.constexpr, A: tl.constexpr = 2
+):
+    for start in range(tl.program_id(0) * BLOCK, n, step):
+        i = start + tl.arange(0, BLOCK)
+        value = tl.load(x_ptr + i, i < n) * A
+        if HAS_BIAS:
+            value += tl.load(bias + i, i < n)
+        tl.store(out_ptr + i, value, i < n)

@@ -38,6 +38,8 @@ _OPCODES = [
     "not",
     "truth",
     "next_pow2",
+    "unless",
+    "skip",
     *reals.FUNCTIONS,
 ]
 _KINDS = ("tensor", "int", "float", "bool")
@@ -58,6 +60,8 @@ def _steps(value: Expr, signature: Signature) -> list[tuple[str, int]]:
     if isinstance(value, str):
         return [("number", 0) if value == DYNAMIC else ("symbol", signature.symbols.index(value))]
     first, *rest = (_steps(arg, signature) for arg in value.args)
+    if value.op == "if":
+        return [*first, ("unless", len(rest[0]) + 1), *rest[0], ("skip", len(rest[1])), *rest[1]]
     if value.op in ("and", "or"):
         return [*first, (value.op, len(rest[0])), *rest[0], ("truth", 0)]
     return [*first, *(rest[0] if rest else ()), (value.op, 0)]
@@ -105,7 +109,15 @@ def encode_signature(signature: Signature) -> bytes:
         _list(_expression(condition, signature) for condition in signature.requires),
         _list(map(slot, signature.specialize)),
         _arrangement(signature),
+        slot(expr.NUM_SMS) if signature.has_num_sms else -1,
+        _list(_trait(name, signature) for name in signature.traits if name in signature.mentioned),
     ).encode()
+
+
+def _trait(symbol: str, signature: Signature) -> str:
+    subject = signature.traits[symbol]
+    among = signature.operands if subject in signature.inputs else signature.dtype_variables
+    return _join(signature.symbols.index(symbol), subject in signature.inputs, among.index(subject))
 
 
 def _arrangement(signature: Signature) -> str:

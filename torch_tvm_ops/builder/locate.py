@@ -93,6 +93,11 @@ def cuda_includes() -> list[Path]:
     return [folder for folder in folders if folder.is_dir()]
 
 
+def wheel_includes() -> list[Path]:
+    """Those of all NVIDIA's wheels. torch's headers need cuSPARSE's, for one, which a toolkit may lack."""
+    return sorted(folder for root in package_dirs("nvidia") for folder in root.glob("cu*/include"))
+
+
 def cuda_library(name: str) -> Path | None:
     roots = (*_wheel_roots(), *_toolkits())
     paths = (root / folder / name for root in roots for folder in ("lib", "lib64"))
@@ -108,6 +113,16 @@ def torch_build() -> str:
     """Names one C++ ABI of torch."""
     parts = (torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi())
     return " ".join(map(str, (*parts, platform.machine())))
+
+
+def torch_dir() -> Path:
+    return Path(torch.__file__).parent
+
+
+def torch_flags() -> tuple[str, str]:
+    """The C++ standard and the ABI that torch's headers must be compiled with."""
+    standard = 20 if torch.__version__ >= "2.12" else 17
+    return f"-std=c++{standard}", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
 
 
 def c_library() -> str:

@@ -43,6 +43,9 @@ class Unit:
     fast_math: bool = False
     flags: Sequence[str] = ()
     include_dirs: Sequence[Path] = ()
+    # These two are not for NVRTC.
+    system_dirs: Sequence[Path] = ()  # searched after the toolkit's own, and with no warnings
+    emptied: Sequence[str] = ()  # headers to include as if they were empty
 
     @property
     def folders(self) -> list[Path]:
@@ -100,7 +103,7 @@ def _capability(arch: str) -> int:
 
 
 def compile_cubin(unit: Unit) -> bytes:
-    if _prefers_nvrtc(unit.arch):
+    if not unit.system_dirs and _prefers_nvrtc(unit.arch):
         try:
             return _with_nvrtc(unit)
         except CompileError as error:
@@ -130,6 +133,14 @@ def compile_object(unit: Unit) -> bytes:
     """Host and device code together, which only nvcc can do."""
     unit = replace(unit, include_dirs=(locate.tvm_ffi_dir() / "include", *unit.include_dirs))
     return _with_nvcc(unit, ["-c", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden"], "a host function")
+
+
+def compile_plain_object(unit: Unit) -> bytes:
+    """C++ with no CUDA in it, which needs no nvcc."""
+    unit = replace(unit, include_dirs=(locate.tvm_ffi_dir() / "include", *unit.include_dirs), fast_math=False)
+    return _compile(
+        unit, [*locate.cxx(), "-xc++", "-c", "-O2", "-fPIC", "-fvisibility=hidden"], "a host function"
+    )
 
 
 def static_runtime() -> Path:
@@ -184,15 +195,25 @@ def _with_nvcc(unit: Unit, flags: list[str], what: str) -> bytes:
     nvcc = _nvcc(what)
     arch = nearest_arch(unit.arch, _capabilities(nvcc), str(nvcc))
     target = [f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}", "--expt-relaxed-constexpr"]
+    return _compile(unit, [nvcc, *_host_compiler(unit.flags), *flags, *target], what)
+
+
+def _compile(unit: Unit, compiler: Sequence[object], what: str) -> bytes:
+    searched = [*unit.folders, *unit.system_dirs]
     with tempfile.TemporaryDirectory(prefix="tto-") as name, contextlib.ExitStack() as held:
-        folder, *includes = (held.enter_context(plain_path(path)) for path in (Path(name), *unit.folders))
+        folder, *includes = (held.enter_context(plain_path(path)) for path in (Path(name), *searched))
         (folder / "unit.cu").write_text(unit.code, encoding="utf-8")
-        command = [nvcc, *_host_compiler(unit.flags), *flags, *target, *(f"-I{path}" for path in includes)]
+        for header in (folder / "emptied" / name for name in unit.emptied):
+            header.parent.mkdir(parents=True, exist_ok=True)
+            header.touch()
+        command = [*compiler, f"-I{folder}/emptied"]
+        for place, path in enumerate(includes):
+            command += ["-I" if place < len(unit.folders) else "-isystem", path]
         try:
             process.run([*command, *unit.options, "unit.cu", "-o", "unit.out"], folder, what)
         except CompileError as error:
             message = str(error)
-            for plain, real in zip(includes, unit.folders, strict=True):
+            for plain, real in zip(includes, searched, strict=True):
                 message = message.replace(f"{plain}/", f"{real}/")
             raise CompileError(message) from None
         return (folder / "unit.out").read_bytes()

@@ -53,6 +53,8 @@ def c_double(value: float) -> str:
 def _c_operation(op: str, args: Sequence[str]) -> str:
     if op in _HELPERS:
         return f"tto_{_HELPERS[op]}(call, {', '.join(args)})"
+    if op == "if":
+        return "({} ? {} : {})".format(*args)
     if op == "not":
         return f"!{args[0]}"
     return f"({args[0]} {_OPERATORS.get(op, op)} {args[1]})"
@@ -67,6 +69,7 @@ class Program:
     preloads: list[str] = field(default_factory=list)  # see builder/runtime.py
     supplies: set[str] = field(default_factory=set)  # outputs that the library allocates
     callees: list[dict[str, Any]] = field(default_factory=list)  # other ops that it calls
+    torch: str = ""  # the one build of torch that its C++ is for, if it calls into torch's
     provisional: bool = False  # A later process should build again if it can tune.
     warnings: list[str] = field(default_factory=list)  # issued in each process that uses the build
     declarations: list[str] = field(default_factory=list)
@@ -98,6 +101,10 @@ class Program:
             return f"{value}LL"
         if isinstance(value, str):
             symbols = self.case.signature.symbols
+            if value == expr.NUM_SMS and self.case.signature.has_num_sms:
+                self.case.require(
+                    expr.apply(">", value, 0), ""
+                )  # so that a bundle's reader must know the name
             return f"call->values[{symbols.index(value)}]" if value in symbols else value
         return _c_operation(value.op, [self._integer(arg) for arg in value.args])
 
@@ -113,7 +120,7 @@ class Program:
         return code
 
     def _local(self, value: Expr) -> str:
-        if isinstance(value, int | str) or value.op in _OPERATORS:  # `a and b` may not evaluate b.
+        if isinstance(value, int | str) or value.op in (*_OPERATORS, "if"):  # `a and b` may not evaluate b.
             return self._integer(value)
         code = _c_operation(value.op, [self._local(arg) for arg in value.args])
         if code not in self._locals:

@@ -71,18 +71,16 @@ def is_loaded() -> bool:
 
 
 def _build(folder: Path) -> dict[str, Any]:
-    root, ffi = Path(torch.__file__).parent, locate.tvm_ffi_dir()
-    standard = 20 if torch.__version__ >= "2.12" else 17
+    root, ffi = locate.torch_dir(), locate.tvm_ffi_dir()
     try:
-        command: list[object] = [*locate.cxx(), f"-std=c++{standard}", "-O2", "-DNDEBUG", "-fPIC"]
+        command: list[object] = [*locate.cxx(), *locate.torch_flags(), "-O2", "-DNDEBUG", "-fPIC"]
     except CompileError as error:
         raise CompileError(
             f"the C++ runtime must be built once for torch {torch.__version__}, but {error}. "
             "To do without a compiler, run `python -m torch_tvm_ops prebuild` where there is one "
             "and keep its cache, or load a bundle that was saved under this torch build"
         ) from None
-    command += ["-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-    command += ["-isystem", root / "include", "-isystem", ffi / "include"]
+    command += ["-fvisibility=hidden", "-isystem", root / "include", "-isystem", ffi / "include"]
     process.announce(f"building the C++ runtime for torch {torch.__version__}; this happens once")
 
     def compile_part(name: str, *flags: str) -> None:

@@ -32,6 +32,7 @@ class Facts:
     preloads: list[str]
     callees: list[dict[str, Any]]
     provisional: bool
+    torch: str = ""  # the build of torch that it is tied to, if any
 
     @staticmethod
     def of(program: Program) -> "Facts":
@@ -44,6 +45,7 @@ class Facts:
             preloads=sorted(set(program.preloads)),
             callees=program.callees,
             provisional=program.provisional,
+            torch=program.torch,
         )
 
     @property

@@ -62,6 +62,14 @@ def load(path: str | os.PathLike[str]) -> "Loaded":
         raise BundleError(f"cannot load {path}: it is damaged, or not a bundle ({error})") from None
     if index.runtime.torch.split()[-1:] != locate.torch_build().split()[-1:]:
         raise BundleError(f"cannot load {path}: it is for another kind of CPU (torch {index.runtime.torch})")
+    for build, names in index.tied_ops().items():
+        if build != locate.torch_build():
+            raise BundleError(
+                f"cannot load {path}: the host function of {', '.join(sorted(names))} uses torch's C++, and "
+                f"so runs only under the torch that it was built with, {build}. This is torch "
+                f"{locate.torch_build()}. Save the bundle again under it, or define the op by its "
+                "__global__ kernel, which any torch can run"
+            )
     if index.runtime.key == runtime.key():
         runtime.offer(files.path(index.runtime.library))
     runtime.load()  # Under another torch build, this builds one or says how to get one.

@@ -17,7 +17,7 @@ from torch_tvm_ops.spec.gradient import backward_signature
 from torch_tvm_ops.spec.reader import Options, read_signature
 
 from .record import Record
-from .stored import StoredOp, StoredRuntime, StoredTracedOp
+from .stored import StoredOp, StoredRuntime, StoredTracedOp, StoredVariant
 from .traces import check_splits, read_traced_op, write_traced_op
 from .variants import read_file, read_variant, write_variant
 
@@ -26,6 +26,8 @@ VERSION = 1
 # Only a bundle that has such an op says so, as earlier releases then refuse it.
 VERSION_WITH_OPEN_OPS = 1.1
 VERSION_WITH_TRACED_OPS = 1.2
+VERSION_WITH_EXTENSIONS = 1.3  # a function on at::Tensors, or an expression that 1.2 lacks
+VERSIONS = (VERSION, VERSION_WITH_OPEN_OPS, VERSION_WITH_TRACED_OPS, VERSION_WITH_EXTENSIONS)
 MAX_BYTES = 64 << 20
 
 
@@ -37,14 +39,26 @@ class Manifest:
 
     @property
     def version(self) -> float:
+        if self.tied_ops() or any(map(_has_later_expressions, self.ops)):
+            return VERSION_WITH_EXTENSIONS
         if self.traced_ops:
             return VERSION_WITH_TRACED_OPS
         return VERSION_WITH_OPEN_OPS if any(op.is_open for op in self.ops) else VERSION
 
+    def tied_ops(self) -> dict[str, set[str]]:
+        """For each build of torch, the ops that run under no other."""
+        tied: dict[str, set[str]] = {}
+        for name, variant in self._variants():
+            if variant.facts.torch:
+                tied.setdefault(variant.facts.torch, set()).add(name)
+        return tied
+
+    def _variants(self) -> list[tuple[str, StoredVariant]]:
+        found = [(op.name, variant) for op in self.ops for variant in (*op.variants, *op.backward)]
+        return found + [(op.name, v) for op in self.traced_ops for each in op.traces.values() for v in each]
+
     def files(self) -> set[str]:
-        variants = [variant for op in self.ops for variant in (*op.variants, *op.backward)]
-        variants += [variant for op in self.traced_ops for each in op.traces.values() for variant in each]
-        return {self.runtime.library, *(name for v in variants for name in (v.library, v.source))}
+        return {self.runtime.library, *(name for _, v in self._variants() for name in (v.library, v.source))}
 
     def by_name(self) -> dict[str, list[StoredOp]]:
         entries: dict[str, list[StoredOp]] = {}
@@ -64,6 +78,17 @@ class Manifest:
         return json.dumps(document, indent=1).encode()
 
 
+def _has_later_expressions(op: StoredOp) -> bool:
+    """Those that a reader of format 1.2 does not know."""
+    signature = op.signature
+    later = {*signature.traits, *[expr.NUM_SMS] * signature.has_num_sms}
+    guards = [condition for variant in op.variants for condition in variant.facts.conditions]
+    return any(
+        expr.has_choice(value) or not later.isdisjoint(expr.symbols(value))
+        for value in (*signature.expressions, *guards)
+    )
+
+
 def read(data: bytes) -> Manifest:
     try:
         document = json.loads(data)
@@ -71,10 +96,10 @@ def read(data: bytes) -> Manifest:
         raise BundleError(f"its manifest is not JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BundleError("its manifest is not that of a torch-tvm-ops bundle")
-    if document.get("version") not in (VERSION, VERSION_WITH_OPEN_OPS, VERSION_WITH_TRACED_OPS):
+    if document.get("version") not in VERSIONS:
         raise BundleError(
             f"it has format version {document.get('version')!r:.20}, and this release reads "
-            f"versions {VERSION} to {VERSION_WITH_TRACED_OPS}; upgrade torch-tvm-ops"
+            f"versions {VERSION} to {VERSIONS[-1]}; upgrade torch-tvm-ops"
         )
     with Record(document, "the manifest") as top:
         top.get("format", str)

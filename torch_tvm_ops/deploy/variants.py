@@ -29,6 +29,7 @@ def write_variant(variant: StoredVariant) -> dict[str, object]:
             "preloads": facts.preloads,
             "callees": [{"name": call["name"], "arguments": call["arguments"]} for call in facts.callees],
             "provisional": facts.provisional,
+            **({"torch": facts.torch} if facts.torch else {}),
         },
         "library": variant.library,
         "source": variant.source,
@@ -48,6 +49,7 @@ def read_variant(entry: Record, signature: Signature) -> StoredVariant:
             preloads=part.items("preloads", str),
             callees=[_read_callee(call) for call in part.records("callees")],
             provisional=part.get("provisional", bool),
+            torch=part.get("torch", str) if part.has("torch") else "",
         )
         _check_facts(facts, signature)
         return StoredVariant(facts, read_file(entry, "library"), read_file(entry, "source"))

@@ -1,8 +1,8 @@
 """What a hand-written kernel is passed, and the keywords that shape its launch."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch_tvm_ops.builder import numerics
@@ -55,6 +55,8 @@ class Arguments:
 
     items: tuple[Expr | float, ...]
     constants: dict[str, Any]  # A value that follows the shape is a Formula.
+    # Where `args` is a mapping, the parameter that each item is for. `by_name` then adds the rest.
+    keys: tuple[str, ...] | None = field(default=None, repr=False)
 
     @staticmethod
     def read(
@@ -64,14 +66,16 @@ class Arguments:
         *,
         passes_dimension: bool,
         tunable: Sequence[str] = (),
+        may_return: bool = False,
     ) -> "Arguments":
+        """A function that `may_return` its outputs need not be passed them."""
         if not isinstance(constants or {}, Mapping):
             raise DefinitionError('constants must be a dict such as {"BLOCK": 256}')
         values: dict[str, Any] = {}
         for name, value in dict(constants or {}).items():  # type: ignore[call-overload]
             if check_name(name, "the constant") in (
                 *signature.operands,
-                *signature.symbols,
+                *signature.dimensions,
                 *signature.dtype_variables,
             ):
                 raise DefinitionError(f"the constant {name!r} has a name that the signature uses")
@@ -83,24 +87,58 @@ class Arguments:
                 listed = ", ".join(f'"{name}"' for name in (*signature.operands, *signature.dimensions))
                 raise DefinitionError(
                     "with several dimensions, `args` must list what the kernel takes, since a "
-                    f"guessed order would be silently wrong; for example args=({listed})"
+                    f"guessed order would be silently wrong; for example args=({listed}). "
+                    "With args={}, each parameter takes the argument or dimension of its name"
                 )
             return Arguments(
                 (*signature.operands, *(signature.dimensions if passes_dimension else ())), values
             )
-        if isinstance(args, str) or not isinstance(args, Sequence):
-            raise DefinitionError('args must be a sequence such as ("x", "out", "n * d")')
+        if isinstance(args, str) or not isinstance(args, Sequence | Mapping):
+            raise DefinitionError(
+                'args must be a sequence such as ("x", "out", "n * d"), or a dict such as {"size": "n * d"}'
+            )
         names = (*signature.operands, *values)
         items = tuple(
             item
             if isinstance(item, float | bool) or item in names
             else read_expr(item, signature, "args", (*_integers(values), *tunable))
-            for item in args
+            for item in (args.values() if isinstance(args, Mapping) else args)
         )
-        for name in (*signature.outputs, *signature.mutates):
-            if name not in items:
-                raise DefinitionError(f"args leaves out {name!r}, so the kernel could not write it")
+        if isinstance(args, Mapping):
+            return Arguments(items, values, tuple(args))
+        _check_written(signature, items, may_return)
         return Arguments(items, values)
+
+    def offered(self, signature: Signature) -> tuple[str, ...]:
+        """The names that a parameter may have, to be given that value unasked."""
+        return (*signature.operands, *signature.dimensions, *self.constants, expr.NUM_SMS)
+
+    def by_name(
+        self,
+        signature: Signature,
+        function: str,
+        parameters: Sequence[str],
+        *,
+        optional: Collection[str] = (),
+        may_return: bool = False,
+    ) -> dict[str, Expr | float]:
+        """The item for each parameter, in their order. One that is `optional` may get none."""
+        given, offered = dict(zip(self.keys or (), self.items, strict=False)), self.offered(signature)
+        for key in given:
+            if key not in parameters:
+                raise DefinitionError(
+                    f"args names {key!r}, but the parameters that it can set in {function} are: "
+                    + (", ".join(parameters) or "none")
+                )
+        for name in parameters:
+            if name not in (*given, *offered, *optional):
+                raise DefinitionError(
+                    f"nothing is called {name!r}, a parameter of {function}; say what it takes, as in "
+                    f'args={{"{name}": "{offered[0]}"}}. The names are: {", ".join(offered)}'
+                )
+        items = {name: given.get(name, name) for name in parameters if name in given or name in offered}
+        _check_written(signature, items.values(), may_return)
+        return items
 
     def sizes(
         self, value: object, signature: Signature, what: str, tunable: Sequence[str] = ()
@@ -129,6 +167,12 @@ class Arguments:
 @dataclass(frozen=True)
 class Formula:
     expression: Expr
+
+
+def _check_written(signature: Signature, items: Collection[Expr | float], may_return: bool) -> None:
+    for name in (*(() if may_return else signature.outputs), *signature.mutates):
+        if name not in items:
+            raise DefinitionError(f"args leaves out {name!r}, so the kernel could not write it")
 
 
 def _integers(constants: Mapping[str, Any]) -> list[str]:

@@ -18,6 +18,7 @@ from . import expr, reals
 from .dtypes import DTYPES, name_of
 from .schema import Schema
 from .signature import DYNAMIC, Signature, TensorType
+from .target import CPU, Target
 
 
 @dataclass
@@ -47,6 +48,12 @@ class Binding:
 
     def dtype(self, tensor: TensorType) -> str:
         return self.dtypes.get(tensor.dtype, tensor.dtype)
+
+    def trait(self, symbol: str) -> int:
+        subject = self.signature.traits[symbol]
+        if subject in self.signature.inputs:
+            return int(self.arguments[subject] is None)
+        return DTYPES[self.dtypes[subject]].size
 
     def shape(self, tensor: TensorType) -> list[Any]:
         """The shape that torch sees, with None for a size that depends on data."""
@@ -90,9 +97,13 @@ def bind(name: str, signature: Signature, args: Sequence[Any], any_device: bool 
             )
         _bind_dtype(binding, argument, declared, tensor)
         sizes[argument] = _flat_sizes(binding, argument, declared, tensor)
-    _bind_dimensions(binding, sizes)
     for variable in signature.dtype_variables:
         binding.dtypes.setdefault(variable, "float32")  # It belongs to an absent argument.
+    binding.values |= {name: binding.trait(name) for name in signature.traits if name in signature.mentioned}
+    if expr.NUM_SMS in signature.mentioned and signature.has_num_sms:  # Asking starts CUDA.
+        target = CPU if binding.device.type == "cpu" and not any_device else Target("sm_90")
+        binding.values[expr.NUM_SMS] = target.num_sms(binding.device)
+    _bind_dimensions(binding, sizes)
     for condition in signature.requires:
         if not _holds(expr.truth(binding.evaluate(condition))):
             raise binding.error(f"requires {expr.text(condition)}, but got {binding.describe(condition)}")
@@ -200,7 +211,8 @@ def _bind_dimensions(binding: Binding, sizes: dict[str, list[Any]]) -> None:
             values[solution.symbol] = size
             binding.origins[solution.symbol] = solution.tensor
     for symbol in signature.symbols:
-        values.setdefault(symbol, 0)  # It belongs to an absent argument.
+        if symbol != expr.NUM_SMS or not signature.has_num_sms:
+            values.setdefault(symbol, 0)  # It belongs to an absent argument.
     for name, actual in sizes.items():
         for axis, dim in enumerate(signature.inputs[name].shape):
             if _holds(actual[axis] == (expected := binding.evaluate(dim))):

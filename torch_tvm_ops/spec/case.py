@@ -1,7 +1,7 @@
 """The question that a build answers: one target, set of dtypes and class of shapes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch_tvm_ops.errors import CallError
 
@@ -28,6 +28,15 @@ class Case:
     pins: list[Expr] = field(default_factory=list)  # answers that the code cannot do without
     settings: Mapping[str, int] = field(default_factory=dict)  # a tuner's, in place of the defaults
     choices: dict[str, tuple[int, ...]] = field(default_factory=dict)  # what it could set, the default first
+
+    def __post_init__(self) -> None:
+        """A launch may use symbols that the signature does not, and so that a binding lacks."""
+        binding, signature = self.binding, self.signature
+        more = {name: binding.trait(name) for name in signature.traits if name not in binding.values}
+        if expr.NUM_SMS not in binding.values:
+            more[expr.NUM_SMS] = self.target.num_sms(binding.device)
+        if more:
+            self.binding = replace(binding, values=binding.values | more)
 
     @property
     def signature(self) -> Signature:
@@ -58,8 +67,8 @@ class Case:
         return self.binding.dtype(self.signature.tensors[tensor])
 
     def fold(self, value: Expr) -> Expr:
-        """`value` with the specialised names replaced by their values."""
-        used = set(expr.symbols(value)).intersection(self.signature.specialize)
+        """`value` with the specialised names and the traits replaced by their values."""
+        used = set(expr.symbols(value)).intersection((*self.signature.specialize, *self.signature.traits))
         return expr.substitute(value, {name: int(self.binding.values[name]) for name in used})
 
     def holds(self, condition: Expr) -> bool:

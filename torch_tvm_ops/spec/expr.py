@@ -15,11 +15,13 @@ import torch
 from torch_tvm_ops.errors import DefinitionError
 
 from . import reals
+from .dtypes import ALIASES, DTYPES
 
 MAX_TEXT = 16_384
 MAX_DEPTH = 64
 INT64_MAX = 2**63 - 1
 MEASURED = "tto_size"  # starts the name of a number that comes from data
+NUM_SMS = "num_sms"
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Apply:
     args: tuple["Expr", ...]
 
 
-# A string is a symbol: a dimension, a scalar argument, `stride(x, 0)` or `address(x)`.
+# A string is a symbol: a dimension, a scalar argument, `stride(x, 0)`, `address(x)`, `num_sms`,
+# `sizeof(T)` or `(x is None)`.
 Expr: TypeAlias = int | str | Apply
 
 
@@ -86,6 +89,8 @@ def apply(op: str, *args: Expr) -> Expr:
     """`op` over `args`, with constants folded."""
     if op in ("//", "%", "ceildiv") and args[1] == 0:
         return Apply(op, args)
+    if op == "if":  # (condition, then, otherwise)
+        return args[1 if args[0] else 2] if isinstance(args[0], int) else Apply(op, args)
     if all(isinstance(arg, int) for arg in args):
         return int(_FUNCTIONS[op](*args))
     identity = {"+": 0, "*": 1}.get(op)
@@ -108,6 +113,14 @@ def stride_symbol(tensor: str, axis: int) -> str:
 
 def address_symbol(tensor: str) -> str:
     return f"address({tensor})"
+
+
+def sizeof_symbol(variable: str) -> str:
+    return f"sizeof({variable})"
+
+
+def absence_symbol(tensor: str) -> str:
+    return f"({tensor} is None)"
 
 
 def parse_python(text: str, what: str, mode: str = "eval") -> Any:
@@ -153,6 +166,12 @@ def from_ast(node: ast.AST, depth: int = 0) -> Expr:
                 raise DefinitionError(f"`{text(result)}` divides by zero")
         case ast.BoolOp(op=op, values=values) if len(values) <= MAX_DEPTH:
             result = fold(_SYNTAX[type(op)], [read(value) for value in values])
+        case ast.IfExp(test, body, orelse):
+            result = apply("if", read(test), read(body), read(orelse))
+        case ast.Compare(ast.Name(tensor), [ast.Is()], [ast.Constant(None)]):
+            result = absence_symbol(tensor)
+        case ast.Compare(ast.Name(tensor), [ast.IsNot()], [ast.Constant(None)]):
+            result = apply("not", absence_symbol(tensor))
         case ast.Compare(ops=ops) if len(ops) < 8 and all(type(op) in _SYNTAX for op in ops):
             terms = [read(term) for term in (node.left, *node.comparators)]
             pairs = zip(ops, terms, terms[1:], strict=False)
@@ -163,6 +182,9 @@ def from_ast(node: ast.AST, depth: int = 0) -> Expr:
             result = stride_symbol(tensor, index)
         case ast.Call(ast.Name("address"), [ast.Name(tensor)], []):
             result = address_symbol(tensor)
+        case ast.Call(ast.Name("sizeof"), [ast.Name(dtype)], []):
+            known = DTYPES.get(ALIASES.get(dtype, dtype))
+            result = known.size if known else sizeof_symbol(dtype)
         case ast.Call(ast.Name(name), args, []) if name in _ARITY:
             if not _ARITY[name][0] <= len(args) <= _ARITY[name][1]:
                 raise DefinitionError(f"{name} cannot take {len(args)} argument(s)")
@@ -171,7 +193,8 @@ def from_ast(node: ast.AST, depth: int = 0) -> Expr:
         case _:
             raise DefinitionError(
                 f"`{quote(node)}` is not allowed in an expression; use integers, names, "
-                "+ - * // %, comparisons, ceildiv, next_pow2, min, max and stride"
+                "+ - * // %, comparisons, `a if c else b`, `x is None`, ceildiv, next_pow2, min, max, "
+                "stride and sizeof. For more logic than that, launch the kernel from a torch_op"
             )
     if isinstance(result, int) and abs(result) > INT64_MAX:
         raise DefinitionError("a number in an expression does not fit in 64 bits")
@@ -192,6 +215,8 @@ def text(expr: Expr, context: int = 0) -> str:
         return str(expr)
     if expr.op == "not":
         return f"(not {text(expr.args[0], 3)})"
+    if expr.op == "if":
+        return "({1} if {0} else {2})".format(*map(text, expr.args))
     if expr.op not in _PRECEDENCE:
         return f"{expr.op}({', '.join(text(arg) for arg in expr.args)})"
     level = _PRECEDENCE[expr.op]
@@ -206,6 +231,10 @@ def symbols(expr: Expr) -> Iterator[str]:
     elif isinstance(expr, Apply):
         for arg in expr.args:
             yield from symbols(arg)
+
+
+def has_choice(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and (expr.op == "if" or any(map(has_choice, expr.args)))
 
 
 def is_measured(*exprs: Expr) -> bool:
@@ -235,6 +264,8 @@ def evaluate(expr: Expr, values: Mapping[str, Any]) -> Any:
     if not isinstance(expr, Apply):
         return values[expr] if isinstance(expr, str) else expr
     first = evaluate(expr.args[0], values)
+    if expr.op == "if":  # A symbolic condition becomes a guard.
+        return evaluate(expr.args[1 if truth(first) else 2], values)
     if expr.op in ("and", "or") and isinstance(first, int) and bool(first) == (expr.op == "or"):
         return bool(first)
     try:

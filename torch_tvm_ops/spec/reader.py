@@ -106,11 +106,18 @@ def read_expr(source: object, signature: Signature, what: str, extra: Collection
 def _check_symbols(value: Expr, signature: Signature, what: str, extra: Collection[str]) -> None:
     known = [s for s in signature.symbols if signature.scalars.get(s) != "float"] + list(extra)
     for symbol in expr.symbols(value):
-        if symbol not in known:
-            raise DefinitionError(
-                f"{what} uses {symbol!r}, which is not an input's dimension or an int argument; "
-                f"those are: {', '.join(s for s in known if s.isidentifier()) or 'none'}"
-            )
+        if symbol in known or symbol in signature.traits:
+            continue
+        if symbol.startswith("sizeof("):
+            wanted, names = "takes a dtype or a dtype variable", list(signature.dtype_variables)
+        elif symbol.endswith(" is None)"):
+            wanted, names = "is for optional tensors", [n for n, t in signature.inputs.items() if t.optional]
+        else:
+            wanted = "is not an input's dimension or an int argument"
+            names = [s for s in known if s.isidentifier() and s != expr.NUM_SMS]
+        raise DefinitionError(
+            f"{what} uses {symbol!r}, which {wanted}; those are: {', '.join(names) or 'none'}"
+        )
 
 
 def _is_none(node: ast.AST | None) -> bool:
@@ -227,8 +234,11 @@ def _check_tensors(signature: Signature, allow_dynamic: bool) -> None:
         elif tensor.starred and not any(t.starred and t.shape[0] == tensor.shape[0] for t in required):
             raise DefinitionError(f"no required argument has the *{tensor.shape[0]} of {name!r}")
         for dim in tensor.shape:
-            if dim == DYNAMIC and not allow_dynamic:
-                raise DefinitionError("a `dynamic` size can only be inferred, for a Relax function")
+            if dim == DYNAMIC and not (allow_dynamic and name in signature.outputs):
+                raise DefinitionError(
+                    "a `dynamic` size can only be inferred, for a Relax function, or be that of a "
+                    "tensor that a CUDA host function returns"
+                )
             if dim != DYNAMIC:
                 _check_symbols(dim, signature, f"the shape of {name!r}", ())
     solved = {solution.symbol for solution in signature.solutions}

@@ -131,7 +131,7 @@ class Signature:
         """Where each dimension is read from, in order. An absent optional tensor is passed over."""
         found: list[Solution] = []
         solved: defaultdict[str, set[str]] = defaultdict(set)  # by tensor
-        certain = set(self.scalars)  # known in every call
+        certain = {*self.scalars, *self.traits}  # known in every call
         for optional in (False, True):
             sites = [s for s in self._input_dims() if self.inputs[s[0]].optional == optional]
             sites.sort(key=lambda site: not isinstance(site[2], str))
@@ -158,7 +158,30 @@ class Signature:
             if tensor.strided:
                 layout += [expr.stride_symbol(name, axis) for axis in range(len(tensor.shape))]
                 layout.append(expr.address_symbol(name))
-        return (*self.scalars, *self.dimensions, *layout)
+        # Built libraries find a value by its position, so new kinds of symbol go at the end.
+        own = (*self.scalars, *self.dimensions, *layout)
+        traits = (name for name in self.traits if name in self.mentioned)
+        return (*own, *[expr.NUM_SMS] * self.has_num_sms, *traits)
+
+    @cached_property
+    def has_num_sms(self) -> bool:
+        """Whether that name means the GPU's count, as it does unless the signature has its own."""
+        return expr.NUM_SMS not in (*self.operands, *self.dimensions)
+
+    @cached_property
+    def traits(self) -> dict[str, str]:
+        """Each `sizeof(T)` and `x is None`, with the name that it is about. A variant fixes them."""
+        sizes = {expr.sizeof_symbol(variable): variable for variable in self.dtype_variables}
+        return sizes | {expr.absence_symbol(name): name for name, t in self.inputs.items() if t.optional}
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*(dim for tensor in self.tensors.values() for dim in tensor.shape), *self.requires]
+
+    @cached_property
+    def mentioned(self) -> frozenset[str]:
+        """The symbols in its shapes and conditions."""
+        return frozenset(name for value in self.expressions for name in expr.symbols(value))
 
     def strides(self, name: str) -> tuple[Expr, ...]:
         tensor = self.tensors[name]

@@ -1,12 +1,9 @@
 """Compiles CUDA C++, and checks a launch against the parameters that the compiler found."""
 
-import hashlib
-import math
 import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch_tvm_ops.builder import nvidia
@@ -15,6 +12,10 @@ from torch_tvm_ops.errors import CompileError, DefinitionError
 from torch_tvm_ops.frontends.launch import Passed
 from torch_tvm_ops.spec import dtypes
 from torch_tvm_ops.spec.dtypes import DTYPES
+
+from . import declarations, streams
+from .extension import Extension, is_extension
+from .source import Source as Source
 
 _OPENING = b"tto:parameters:\0"
 _FLOATS = {
@@ -35,57 +36,8 @@ class Parameter:
     def __str__(self) -> str:
         element = self.dtype or "another type"
         names = {"p": f"a pointer to {element}", "c": f"a pointer to const {element}"}
+        names |= {"T": "an at::Tensor", "O": "an optional at::Tensor"}
         return names.get(self.passing, element if self.passing == "v" else "a TensorView")
-
-
-@dataclass(frozen=True)
-class Source:
-    code: str
-    file: str = "<cuda source>"
-    flags: tuple[str, ...] = ()
-    include_dirs: tuple[Path, ...] = ()
-    fast_math: bool = False
-
-    def headers(self) -> dict[str, str]:
-        """A checksum of each header of the user's that it may include, directly or not."""
-        flagged = re.findall(
-            r"^(?:-I|-isystem|--include-path)[=\n]?(.+)", "\n".join(self.flags), re.MULTILINE
-        )
-        folders = [*self.include_dirs, *map(Path, flagged)]
-        found: dict[str, str] = {}
-        pending: list[tuple[bytes, list[Path]]] = [(self.code.encode(), [])]
-        while pending:
-            text, beside = pending.pop()
-            for name in re.findall(rb'^\s*#\s*include\s*["<]([^">\n]+)[">]', text, re.MULTILINE):
-                paths = (folder / name.decode(errors="replace") for folder in (*beside, *folders))
-                path = next((path.resolve() for path in paths if path.is_file()), None)
-                if path is not None and str(path) not in found:
-                    found[str(path)] = hashlib.sha256(content := path.read_bytes()).hexdigest()
-                    pending.append((content, [path.parent]))
-        return found
-
-    def unit(self, program: Program, names: Mapping[str, Any], header: str, ending: str) -> nvidia.Unit:
-        definitions = "".join(f"#undef {name}\n{_definition(name, value)}" for name, value in names.items())
-        opening = nvidia.includes_for(definitions + self.code + ending)
-        opening += f'#include "standard.cuh"\n#include "{header}"\n'
-        code = opening + definitions + nvidia.with_file_name(self.code, self.file)
-        code += nvidia.with_file_name(ending, "<entry>")
-        program.sources.append(code)
-        return nvidia.Unit(
-            code, program.case.target.exact_arch, self.fast_math, self.flags, self.include_dirs
-        )
-
-
-def _definition(name: str, value: Any) -> str:
-    """A dtype variable or a constant. A parameter with the same name hides it, harmlessly."""
-    if isinstance(value, str):
-        return f"using {name} = {DTYPES[value].cuda};\n"
-    if isinstance(value, bool):
-        return f"constexpr bool {name} = {str(value).lower()};\n"
-    if isinstance(value, int):
-        return f"constexpr {'int' if abs(value) < 2**31 else 'int64_t'} {name} = {value}LL;\n"
-    special = "NAN" if math.isnan(value) else f"{'-' * (value < 0)}HUGE_VAL"
-    return f"constexpr double {name} = {repr(value) if math.isfinite(value) else special};\n"
 
 
 def check_entry(entry: object) -> str:
@@ -103,8 +55,12 @@ def launch_kernel(
         f"__device__ auto tto_kernel = &{entry};\n"
         "__device__ auto tto_parameters = tto::Described<decltype(tto_kernel)>::text();"
     )
-    cubin = nvidia.compile_cubin(source.unit(program, names, "parameters.cuh", ending))
-    parameters = _match(entry, _parameters(cubin), passed, "pc", written)
+    if is_extension(source):
+        cubin = Extension(source, entry).cubin(program, names, ending)
+    else:
+        cubin = nvidia.compile_cubin(source.unit(program, names, "parameters.cuh", ending))
+    advice = "leave out `grid` and `block`, and have `entry` name a host function that makes it and launches"
+    parameters = match(entry, passable(source, entry, cubin, advice), passed, "pc", written)
     values = [
         ("void*", value.code) if value.kind == "tensor" else value.converted(program, str(parameter.dtype))
         for parameter, value in zip(parameters, passed, strict=True)
@@ -120,9 +76,12 @@ def call_host_function(
         f"static const auto tto_checked = tto::checked(&{entry});\n"
         "TVM_FFI_DLL_EXPORT_TYPED_FUNC(tto_host_function, tto_checked);"
     )
-    code = nvidia.compile_object(source.unit(program, names, "host_function.cuh", ending))
+    if is_extension(source):
+        code = Extension(source, entry).host_object(program, names, "host_function.cuh", ending)
+    else:
+        code = nvidia.compile_object(source.unit(program, names, "host_function.cuh", ending))
     operands = []
-    for parameter, value in zip(_match(entry, _parameters(code), passed, "to"), passed, strict=True):
+    for parameter, value in zip(match(entry, _parameters(code), passed, "to"), passed, strict=True):
         if value.is_absent and parameter.passing != "o":
             raise program.case.refuse(
                 f"{value.label} is None, so {entry} must take an Optional<TensorView> for it"
@@ -130,10 +89,34 @@ def call_host_function(
         if value.kind != "tensor":
             value.converted(program, str(parameter.dtype))
         operands.append(value.packed(program))
-    program.objects.append(code)
-    program.link_flags += [str(nvidia.static_runtime()), "-ldl", "-lrt", "-lpthread"]
-    program.link_flags += [flag for flag in source.flags if flag.startswith(("-l", "-L"))]
+    link_host_code(program, source, code)
     program.call("__tvm_ffi_tto_host_function", operands)
+
+
+def link_host_code(program: Program, source: Source, code: bytes, has_cuda: bool = True) -> None:
+    program.objects.append(code)
+    if has_cuda:
+        streams.keep_on_current(program, code, source.code, source.file)
+        program.link_flags += [str(nvidia.static_runtime()), "-ldl", "-lrt", "-lpthread"]
+    program.link_flags += [flag for flag in source.flags if flag.startswith(("-l", "-L"))]
+
+
+def passable(source: Source, entry: str, binary: bytes, advice: str) -> list[Parameter]:
+    """The function's parameters, unless one is of a type that no argument has, such as a struct."""
+    parameters = _parameters(binary)
+    for position, parameter in enumerate(parameters, 1):
+        if parameter.passing == "v" and parameter.dtype is None:
+            raise CompileError(
+                f"{where(source, entry)}parameter {position} of {entry} is of a type that an op cannot pass, "
+                f"being neither a tensor nor a number; {advice}"
+            )
+    return parameters
+
+
+def where(source: Source, entry: str) -> str:
+    """The start of a message: the function's file and line, if they can be found."""
+    found = declarations.definitions(entry, source.texts())
+    return "".join(f"{file}:{item.line}: " for file, item in found[:1])
 
 
 def _parameters(binary: bytes) -> list[Parameter]:
@@ -146,7 +129,7 @@ def _parameters(binary: bytes) -> list[Parameter]:
     return found
 
 
-def _match(
+def match(
     entry: str,
     parameters: list[Parameter],
     passed: Sequence[Passed],

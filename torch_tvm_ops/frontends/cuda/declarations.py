@@ -1,20 +1,14 @@
 """Finds the functions of a CUDA source, with their namespaces, before any compiler has read it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-_NOT_CODE = re.compile(
-    r"""//[^\n]*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL
-)
-_ATTRIBUTE = re.compile(
-    r"\b__(?:launch_bounds|cluster_dims|block_size|maxnreg|attribute)__"
-    r"\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\[\[[^\[\]]*\]\]"
-)
+from . import outline
+
 _NAME = r"\b(?P<function>\w+(?:::\w+)*)\s*\("
 _KERNEL = rf"__global__[\w\s]*?{_NAME}"
 _HOST_FUNCTION = rf"{_NAME}[^()]*\bTensorView\b[^;{{]*(?=\{{)"
 _SCOPE = r"(?P<opening>(?:\bnamespace\b(?P<namespace>[\w\s:]*))?\{)|(?P<closing>\})"
-_DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
 
 
 def functions(source: str, is_kernel: bool) -> dict[str, bool]:
@@ -22,8 +16,8 @@ def functions(source: str, is_kernel: bool) -> dict[str, bool]:
 
     `namespace ops { namespace { template <class T> __global__ void k(T*) {} } }` has {"ops::k": True}.
     """
-    code = _ATTRIBUTE.sub(" ", _NOT_CODE.sub(" ", source))
-    code = _DIRECTIVE.sub(lambda line: re.sub("[{}]", ";", line[0]), code)  # A macro's braces may not pair.
+    # A macro's braces may not pair.
+    code = outline.DIRECTIVE.sub(lambda line: re.sub("[{}]", ";", line[0]), outline.bare(source))
     pattern = f"{_SCOPE}|{_KERNEL if is_kernel else _HOST_FUNCTION}"
     scopes: list[list[str]] = []  # for each open brace, the names that it adds
     found: dict[str, bool] = {}
@@ -44,3 +38,44 @@ def named(name: str, full_names: Iterable[str]) -> list[str]:
     """Those that `name` may mean: itself, or else each that ends in it, as `ops::k` does in `k`."""
     endings = [full for full in full_names if f"::{full}".endswith(f"::{name}")]
     return [name] if name in endings else endings
+
+
+def torch_functions(source: str) -> dict[str, bool]:
+    """As `functions`, for the host functions that take at::Tensors."""
+    found = _on_tensors(source)
+    return {str(item.function): re.search(r"\btemplate\s*<", item.head) is not None for item in found}
+
+
+def outermost(source: str) -> list[str]:
+    """Those of `torch_functions` that none of the others calls, as it would a helper."""
+    found = _on_tensors(source)
+
+    def is_called(name: str) -> bool:
+        call = rf"(?<![\w.>]){name.rpartition('::')[2]}\s*[(<]"
+        return any(re.search(call, item.text[len(item.head) :]) for item in found if item.function != name)
+
+    return [name for name in dict.fromkeys(str(item.function) for item in found) if not is_called(name)]
+
+
+def _on_tensors(source: str) -> list[outline.Item]:
+    return [
+        item
+        for item in outline.items(source)
+        if item.has_body and item.function and re.search(r"\(.*\bTensor\b", item.head, re.DOTALL)
+        if not re.search(r"__global__|__device__|\boperator\b|\b(?:cute|ffi)::Tensor", item.head)
+    ]
+
+
+def definitions(name: str, sources: Mapping[str, str]) -> list[tuple[str, outline.Item]]:
+    """Each definition of a function in these files, with its file."""
+    name = name.partition("<")[0].removeprefix("::")
+    files = [file for file, text in sources.items() if name.rpartition("::")[2] in text]
+    found = [(file, item) for file in files for item in outline.items(sources[file]) if item.has_body]
+    meant = named(name, {item.function or "" for _, item in found})
+    return [(file, item) for file, item in found if item.function in meant]
+
+
+def parameters(name: str, sources: Mapping[str, str]) -> tuple[str, ...] | None:
+    """The names of a function's parameters, if its definitions agree on them."""
+    choices = {item.parameters for _, item in definitions(name, sources)}
+    return choices.pop() if len(choices) == 1 else None

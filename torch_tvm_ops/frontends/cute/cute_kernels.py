@@ -65,6 +65,31 @@ def _streams(parameters: Sequence[inspect.Parameter], passed: Sequence[Passed]) 
     return streams
 
 
+def may_be_stream(parameter: inspect.Parameter) -> bool:
+    """Where arguments go by name, it is one unless something else is given to it."""
+    if annotation := _annotation(parameter):
+        return re.search(r"stream(_t)?\b", annotation, re.IGNORECASE) is not None
+    is_named = re.search(r"(?:^|_|cu|cuda)stream$", parameter.name, re.IGNORECASE) is not None
+    return is_named and parameter.default in (parameter.empty, None)
+
+
+def _matched(
+    parameters: Sequence[inspect.Parameter], passed: Sequence[Passed] | Mapping[str, Passed]
+) -> tuple[list[tuple[inspect.Parameter, Passed]], list[str]]:
+    """Each value with its parameter, and the parameters that take a stream."""
+    if isinstance(passed, Mapping):
+        streams = [p.name for p in parameters if p.name not in passed and may_be_stream(p)]
+        return [(p, passed[p.name]) for p in parameters if p.name in passed], streams
+    streams = _streams(parameters, passed)
+    open_ = [p for p in parameters if p.name not in streams]
+    if not sum(p.default is p.empty for p in open_) <= len(passed) <= len(open_):
+        raise CompileError(
+            f"the function takes ({', '.join(p.name for p in open_)}), but would be passed "
+            f"({', '.join(value.label for value in passed)}); `args` sets that list"
+        )
+    return list(zip(open_, passed, strict=False)), streams
+
+
 def settings() -> str:
     """The CUTE_DSL_* variables that change compiled code, as CuteDSL read them when it was imported."""
     from cutlass.cutlass_dsl import CuTeDSL
@@ -75,25 +100,27 @@ def settings() -> str:
 
 
 def call_function(
-    program: Program, function: Any, passed: Sequence[Passed], constants: Mapping[str, Any]
+    program: Program,
+    function: Any,
+    passed: Sequence[Passed] | Mapping[str, Passed],
+    constants: Mapping[str, Any],
 ) -> None:
     import cutlass
     from cutlass import cute
 
     parameters = list(inspect.signature(function).parameters.values())
-    streams = _streams([p for p in parameters if p.name not in constants], passed)
-    open_ = [p for p in parameters if p.name not in streams and p.name not in constants]
-    if not sum(p.default is p.empty for p in open_) <= len(passed) <= len(open_):
-        raise CompileError(
-            f"the function takes ({', '.join(p.name for p in open_)}), but would be passed "
-            f"({', '.join(value.label for value in passed)}); `args` sets that list"
-        )
+    pairs, streams = _matched([p for p in parameters if p.name not in constants], passed)
     fixed = {p.name: constants[p.name] for p in parameters if p.name in constants}
     examples, operands, layouts = {}, [], Layouts(program.case)
-    for parameter, value in zip(open_, passed, strict=False):
+    pointers = []
+    for parameter, value in pairs:
         annotation = _annotation(parameter)
         if value.is_absent or (annotation == "Constexpr" and value.known is not None):
             fixed[parameter.name] = value.known
+        elif value.kind == "tensor" and _takes_pointer(parameter):
+            pointers.append(parameter.name)
+            examples[parameter.name] = layouts.first_element(str(value.source))
+            operands.append(_first_element(program, value))
         elif value.kind == "tensor" and annotation not in (*_DTYPE_OF, *_PYTHON_TYPES, "Constexpr"):
             examples[parameter.name] = layouts.tensor(str(value.source))
             operands.append(value.packed(program))
@@ -105,8 +132,10 @@ def call_function(
 
     def body(*values: Any) -> None:
         *given, stream = values
+        named = dict(zip(examples, given, strict=True))
+        named |= {name: named[name].iterator for name in pointers}
         with _launches_on(stream):
-            function(**dict(zip(examples, given, strict=True)), **fixed, **dict.fromkeys(streams, stream))
+            function(**named, **fixed, **dict.fromkeys(streams, stream))
 
     # CuteDSL takes the exported function's parameters from Python's, so they are spelled out.
     names = ", ".join(f"a{position}" for position in range(len(examples) + 1))
@@ -115,6 +144,18 @@ def call_function(
     _compile(program, cute.jit(preprocess=False)(scope["entry"]), list(examples.values()), layouts)
     _link_runtime(program)
     program.call(f"__tvm_ffi_{_SYMBOL}", operands)
+
+
+def _takes_pointer(parameter: inspect.Parameter) -> bool:
+    """Also as `Optional[cute.Pointer]` or `cute.Pointer | None`."""
+    return _annotation(parameter) == "Pointer" or bool(re.search(r"\bPointer\b", str(parameter.annotation)))
+
+
+def _first_element(program: Program, value: Passed) -> str:
+    """A TVMFFIAny for a 0-d tensor. From a bare pointer, CuteDSL could not tell the device or its stream."""
+    tensor = f".data = {value.code}, .device = tto_device(args), .dtype = {DTYPES[str(value.dtype)].dlpack}"
+    tensor += ", .shape = (int64_t[]){1}, .strides = (int64_t[]){1}"
+    return f"{{.type_index = kTVMFFIDLTensorPtr, .v_ptr = &(DLTensor){{{tensor}}}}}"
 
 
 def _compile(program: Program, entry: Any, examples: Sequence[Any], layouts: Layouts) -> None:
@@ -150,7 +191,8 @@ def _scalar_dtype(parameter: inspect.Parameter, value: Passed) -> str:
     annotation = _annotation(parameter)
     if annotation == "Constexpr" and value.kind != "tensor":
         raise CompileError(
-            f"parameter '{parameter.name}' is a Constexpr, so {value.label} must be in `specialize`"
+            f"parameter '{parameter.name}' is a Constexpr, so {value.label} must be in `specialize`, "
+            "or be given to it in `constants`"
         )
     dtype = _DTYPE_OF.get(_PYTHON_TYPES.get(annotation, annotation) or _UNANNOTATED.get(value.kind, ""))
     if value.kind == "tensor" or dtype is None or (value.kind == "float" and not dtypes.is_float(dtype)):

@@ -32,15 +32,27 @@ class Layouts:
         self._names: list[str] = []
         self._shortfalls: list[str] = []  # what keeps a strided tensor from being read in vectors
 
-    def tensor(self, name: str) -> Any:
+    def _element(self, name: str) -> Any:
         import cutlass
+
+        if (dtype := DTYPES[self._case.dtype(name)]).cute is None:
+            raise CompileError(f"CuteDSL has no type for {dtype.name}, the dtype of '{name}'")
+        return getattr(cutlass, dtype.cute)
+
+    def first_element(self, name: str) -> Any:
+        """A 0-d tensor, whose iterator is the pointer that a function takes in place of the whole."""
         from cutlass import cute
 
-        declared, dtype = self._case.signature.tensors[name], DTYPES[self._case.dtype(name)]
-        if dtype.cute is None:
-            raise CompileError(f"CuteDSL has no type for {dtype.name}, the dtype of '{name}'")
         self._names.append(name)
-        element, last = getattr(cutlass, dtype.cute), len(declared.shape) - 1
+        alignment = self._alignment(name) if self._case.signature.tensors[name].strided else _VECTOR_BYTES
+        return cute.runtime.make_fake_tensor(self._element(name), (), (), assumed_align=alignment)
+
+    def tensor(self, name: str) -> Any:
+        from cutlass import cute
+
+        self._names.append(name)
+        declared = self._case.signature.tensors[name]
+        element, last = self._element(name), len(declared.shape) - 1
         shape = tuple(
             self._size(size, self._lanes(name) if axis == last else 1)
             for axis, size in enumerate(declared.shape)
@@ -133,10 +145,13 @@ class Layouts:
                 self._shortfalls.append(f"{stride} is neither 1 nor a multiple of {lanes}")
         if not any(isinstance(stride, int) for stride in strides):
             self._shortfalls.append(f"'{name}' has no axis of stride 1")
+        return tuple(strides), self._alignment(name)
+
+    def _alignment(self, name: str) -> int:
         alignment = math.gcd(self._divisor(expr.address_symbol(name), _VECTOR_BYTES), _VECTOR_BYTES)
         if alignment < _VECTOR_BYTES:
             self._shortfalls.append(f"'{name}' is not aligned to {_VECTOR_BYTES} bytes")
-        return tuple(strides), max(alignment, _VECTOR_BYTES // lanes)
+        return max(alignment, _VECTOR_BYTES // self._lanes(name))
 
     def _divisor(self, value: Expr, wanted: int) -> int:
         promised = math.lcm(*(_promised_divisor(promise, value) for promise in self._promises))

@@ -7,7 +7,7 @@ from torch_tvm_ops.builder import locate
 from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.builder.recipe import Recipe, require_cuda
 from torch_tvm_ops.errors import CompileError, DefinitionError
-from torch_tvm_ops.frontends.launch import Arguments, call_factory, check_factory
+from torch_tvm_ops.frontends.launch import Arguments, Passed, call_factory, check_factory
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.signature import Signature
@@ -29,7 +29,21 @@ class CuteRecipe(Recipe):
             check_factory(
                 source, (*signature.dtype_variables, *signature.specialize, *self._arguments.constants)
             )
-        self.fingerprint = digest(source, self._arguments.items, self._arguments.constants)
+        elif self._arguments.keys is not None:
+            self._by_name(source, signature)
+        keys = () if self._arguments.keys is None else (self._arguments.keys,)
+        self.fingerprint = digest(source, self._arguments.items, self._arguments.constants, *keys)
+
+    def _by_name(self, function: Any, signature: Signature) -> dict[str, Any]:
+        given = inspect.signature(function).parameters.values()
+        parameters = [
+            p
+            for p in given
+            if p.name not in self._arguments.constants and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        optional = [p.name for p in parameters if p.default is not p.empty or cute_kernels.may_be_stream(p)]
+        name = getattr(function, "__name__", type(function).__name__)
+        return self._arguments.by_name(signature, name, [p.name for p in parameters], optional=optional)
 
     def content(self, case: Case) -> str:
         require_cuda(case, "it is written in CuteDSL")
@@ -47,5 +61,15 @@ class CuteRecipe(Recipe):
                 function = call_factory(function, case.variables | constants)
             except Exception as error:
                 raise CompileError(f"its factory raised {type(error).__name__}: {error}") from error
-        cute_kernels.call_function(program, function, self._arguments.passed(program, constants), constants)
+        passed: list[Passed] | dict[str, Passed]
+        if self._arguments.keys is None:
+            passed = self._arguments.passed(program, constants)
+        else:
+            try:
+                items = self._by_name(function, case.signature)
+            except DefinitionError as error:  # A factory's function is first seen here.
+                raise CompileError(str(error)) from None
+            values = Arguments(tuple(items.values()), {}).passed(program, constants)
+            passed = dict(zip(items, values, strict=True))
+        cute_kernels.call_function(program, function, passed, constants)
         return program

@@ -51,7 +51,8 @@ class TritonRecipe(Recipe):
         defaults = [p.name for p in self._kernel.params if p.is_constexpr and p.has_default]
         self._grid = self._arguments.sizes(grid, signature, "grid", (*chosen, *defaults))
         self._passed = self._match(signature, {*self._arguments.constants, *chosen})
-        launch = (self._arguments.items, self._arguments.constants, repr(self._grid), self._options)
+        items = self._arguments.items if self._arguments.keys is None else self._passed
+        launch = (items, self._arguments.constants, repr(self._grid), self._options)
         self.fingerprint = digest(self._decorated.fingerprint, launch)
 
     def _check_constants(self) -> None:
@@ -65,6 +66,10 @@ class TritonRecipe(Recipe):
         """The items of `args`, by the parameters that take them."""
         items = self._arguments.items
         open_ = [parameter for parameter in self._kernel.params if parameter.name not in fixed]
+        if self._arguments.keys is not None:
+            optional = [p.name for p in open_ if p.has_default or p.name in self._options]
+            names = [parameter.name for parameter in open_]
+            return self._arguments.by_name(signature, self._kernel.__name__, names, optional=optional)
         if len(open_) != len(items):  # An option, a specialised value or a default may serve instead.
             named = {*signature.specialize, *self._options}
             open_ = [p for p in open_ if not (p.is_constexpr and (p.has_default or p.name in named))]
@@ -99,10 +104,11 @@ class TritonRecipe(Recipe):
     def _choices(self, case: Case) -> Iterator[Choice]:
         specialized = {name: value for name, value in case.specialized.items() if name not in self._passed}
         given = specialized | self._options | self._arguments.fixed(case)
+        traits: dict[str, expr.Expr] = {name: case.binding.trait(name) for name in case.signature.traits}
+        grid = tuple(expr.substitute(size, traits) for size in self._grid)
+        passed: dict[str, Any] = {name: expr.substitute(item, traits) for name, item in self._passed.items()}
         try:
-            yield from self._decorated.choices(
-                KernelCall(case, self._kernel, self._grid, self._passed, given)
-            )
+            yield from self._decorated.choices(KernelCall(case, self._kernel, grid, passed, given))
         except CompileError as error:
             name = f"{case.binding.name} for {case.target.arch}"
             raise CompileError(f"cannot build {name}: {error}") from error.__cause__

@@ -1,0 +1,132 @@
+"""Splits C++ into its declarations at namespace scope, before any compiler has read it.
+
+No macro is expanded, so this can be wrong. What is built on it either has the compiler confirm it, or
+falls back to the whole source.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+_NOT_CODE = re.compile(
+    r"""//[^\n]*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL
+)
+_ATTRIBUTE = re.compile(
+    r"\b__(?:launch_bounds|cluster_dims|block_size|maxnreg|attribute)__"
+    r"\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\[\[[^\[\]]*\]\]"
+)
+DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
+_OPENS_SCOPE = re.compile(r"(?:\bnamespace\b([\w\s:]*)|\bextern\s*)$")
+_MACRO_CALL = re.compile(r"\s*[A-Z][A-Z0-9_]*\s*\(")
+_GOES_ON = re.compile(r"\s*[{;]")
+_QUALIFIERS = r"\b(?:const|volatile|struct|typename|__restrict(?:__)?|__grid_constant__)\b"
+
+
+def _spaces(text: str) -> str:
+    return re.sub(r"[^\n]", " ", text)
+
+
+@functools.lru_cache(maxsize=1024)
+def bare(source: str) -> str:
+    """With spaces for its comments, strings and attributes. All else keeps its place."""
+    return _ATTRIBUTE.sub(lambda m: _spaces(m[0]), _NOT_CODE.sub(lambda m: _spaces(m[0]), source))
+
+
+@dataclass(frozen=True)
+class Item:
+    """A definition with its body, a statement that ends in `;`, or a macro's call that needs none."""
+
+    start: int
+    end: int
+    line: int
+    scope: tuple[str, ...]
+    head: str  # up to the body
+    text: str  # bare, and with no directives
+    has_body: bool
+    is_conditional: bool  # There is a directive in its head.
+
+    def _declarator(self) -> re.Match[str] | None:
+        """A name and the parenthesis after it, which are the last such pair: macros come before."""
+        groups = list(re.finditer(r"([\w:]+)\s*\(([^()]*)\)", _flat(self.head, "(", ")")))
+        groups = [group for group in groups if group[1] not in ("noexcept", "decltype")]
+        return groups[-1] if groups else None
+
+    @property
+    def function(self) -> str | None:
+        """Its full name, if it looks like a function."""
+        found = self._declarator()
+        return "::".join((*self.scope, found[1])) if found else None
+
+    @property
+    def parameters(self) -> tuple[str, ...] | None:
+        """A function's, with "" for one that has no name."""
+        if (found := self._declarator()) is None or self.is_conditional:
+            return None
+        listed = re.sub(r"<<|>>(?=\s*\d)|->", "  ", found[2])
+        parts = _flat(_flat(listed, "<", ">"), "{", "}").split(",")
+        return tuple(map(_name, parts)) if listed.strip() not in ("", "void") else ()
+
+
+def _flat(text: str, opening: str, closing: str) -> str:
+    """With nothing left inside the second level of parentheses, or inside the first of other brackets."""
+    depth, kept = 0, []
+    for letter in text:
+        depth -= letter == closing
+        is_outer = depth < 1 or (opening == "(" and depth == 1 and letter not in "()")
+        kept.append(letter if is_outer else " ")
+        depth += letter == opening
+    return "".join(kept)
+
+
+def _name(parameter: str) -> str:
+    declared = re.sub(rf"{_QUALIFIERS}|\[[^\]]*\]", " ", parameter.partition("=")[0]).strip()
+    found = re.search(r"\S.*?[\s*&>](\w+)$", declared, re.DOTALL)
+    return found[1] if found and found[1] not in ("int", "long", "short", "char", "double") else ""
+
+
+def items(source: str) -> Iterator[Item]:
+    with_directives = bare(source)
+    code = DIRECTIVE.sub(lambda line: _spaces(line[0]), with_directives)
+    scopes: list[list[str]] = []
+    start = braces = parentheses = line = counted = 0
+    body: int | None = None
+    for mark in re.finditer(r"[{}();]", code):
+        at, letter = mark.start(), mark[0]
+        parentheses += (letter == "(") - (letter == ")")
+        is_whole = not braces and _MACRO_CALL.match(code, start) and not _GOES_ON.match(code, at + 1)
+        if parentheses or (letter == ")" and not is_whole):
+            continue
+        if letter == "{" and not braces and (scope := _OPENS_SCOPE.search(code, start, at)):
+            scopes.append(re.findall(r"\b(?!inline\b)\w+", scope[1] or ""))
+            start = at + 1
+        elif letter == "{":
+            body, braces = body if braces else at, braces + 1
+        elif letter == "}" and not braces:
+            del scopes[-1:]
+            start = at + 1
+        elif not (braces := braces - (letter == "}")):
+            start += len(code[start:at]) - len(code[start:at].lstrip())
+            line, counted = line + code.count("\n", counted, start), start
+            head = slice(start, at if body is None else body)
+            names = tuple(name for scope in scopes for name in scope)
+            text, is_conditional = code[start : at + 1], code[head] != with_directives[head]
+            yield Item(start, at + 1, line + 1, names, code[head], text, body is not None, is_conditional)
+            start, body = at + 1, None
+
+
+def without(source: str, dropped: Iterable[Item]) -> str:
+    """The rest keeps its lines. So do the directives inside what is dropped, since an #if must be closed."""
+    code, parts, position = bare(source), [], 0
+    for item in dropped:
+        parts.append(source[position : item.start])
+        position = item.start
+        for directive in DIRECTIVE.finditer(code, item.start, item.end):
+            kept = source[directive.start() : directive.start() + len(directive[0].rstrip())]
+            parts += [_spaces(source[position : directive.start()]), source[slice(*directive.span())]]
+            if "/*" in parts[-1][len(kept) :]:  # Its comment may end on a line that goes.
+                parts[-1] = kept
+            position = directive.end()
+        parts.append(_spaces(source[position : item.end]))
+        position = item.end
+    return "".join(parts) + source[position:]
