@@ -128,3 +128,16 @@ def add_one_kernel(tensors, counts):
     at = tl.arange(0, 4096)
     for i in tl.static_range(len(tensors)):
         tl.store(tensors[i] + at, tl.load(tensors[i] + at, at < counts[i]) + 1, at < counts[i])
+
+
+@triton.jit
+def gather_rows_kernel(x, out, d, down, across):
+    tl.assume(x.to(tl.int64) % 4 == 0)
+    row, columns = tl.program_id(0), tl.arange(0, 8)
+    tl.store(out + row * d + columns, tl.load(x + row * down + columns * across, columns < d), columns < d)
+
+
+def gather_rows(x):
+    out = x.new_empty(x.shape)
+    gather_rows_kernel[(len(x),)](x, out, x.shape[1], *x.stride())
+    return out

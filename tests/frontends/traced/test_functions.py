@@ -387,3 +387,21 @@ def test_a_shape_that_torch_found_by_running_on_zeros_is_checked(name, monkeypat
         assert op(torch.tensor([0, 1, 1, 2])) == [3]  # Later releases of torch have a fake kernel for it.
     except RuntimeError as error:
         assert "_unique returned Long[3]" in str(error)
+
+
+def test_the_length_of_a_tensor_stays_a_symbol(name):
+    def function(x):
+        return x.sum() / len(x) + len([x]) * len(x[x > 0])
+
+    op = of_tensors(name, function)
+    for n in (3, 8):
+        assert_like_eager(op, function, torch.randn(n))
+    assert traces(op.op) == 1 and "len" not in globals()
+
+
+def test_a_tensor_kept_from_an_earlier_trace_is_refused(name):
+    kept = {}
+    op = of_tensors(name, lambda x: x.sum() + kept.setdefault("ones", torch.ones(3)))
+    op(torch.ones(3))
+    with pytest.raises(tto.CompileError, match="from outside the function"):
+        op(torch.ones(3, 3))

@@ -75,6 +75,15 @@ def test_a_functions_backward_is_the_gradient_and_leaves_its_gradient_alone(name
             assert torch.equal(grad, kept)
 
 
+def test_a_functions_result_may_be_used_in_any_way(name, on):
+    def function(x, apply=lambda x: launchers.TripleInPlace.apply(x + 0)):
+        kept = torch.empty_like(x.T, memory_format=torch.contiguous_format).T.copy_(apply(x))
+        return x * apply(x), kept
+
+    x = torch.randn(3, 5, device=on, requires_grad=True)
+    assert_like_eager(of_tensors(name, function), lambda x: function(x, lambda x: 3 * x), x)
+
+
 def test_a_function_that_returns_its_input_s_memory_works_on_a_copy(name, on):
     op = of_tensors(name, lambda x: launchers.TripleInPlace.apply(x).sin())
     x = torch.randn(5, 9, device=on)
@@ -97,6 +106,15 @@ def writes_through_views(x):
     return y.T, y[1] + 1, scale_(z, 2.0), scale_(torch.tensor([1.0, 2.0], device=x.device), 4.0)
 
 
+def after_operators_in_place(x):
+    y = (x[:, None] * x[:4]).T.contiguous().T
+    early = y[1:]
+    y.tril_()
+    outs = [launchers.gather_rows(tensor) for tensor in (y, early, y[2:])]
+    gappy = x.new_empty_strided((len(x), 2), (5, 1)).zero_().add_(x[:, None])
+    return *outs, launchers.gather_rows(gappy), y
+
+
 def passes_bits(x):
     out = torch.empty_like(x, dtype=torch.int32)
     affine_kernel[(1,)](
@@ -110,7 +128,9 @@ def passes_bits(x):
     return out
 
 
-@pytest.mark.parametrize("function", [needs_the_old_value, writes_through_views, passes_bits])
+@pytest.mark.parametrize(
+    "function", [needs_the_old_value, writes_through_views, passes_bits, after_operators_in_place]
+)
 def test_writes_have_eagers_order_and_aliases(name, on, function):
     op = of_tensors(name, function)
     for n in (9, 40):
@@ -259,6 +279,15 @@ def unlike_hooks(out, BLOCK: tl.constexpr):
     tl.store(out, 1.0)
 
 
+@triton.jit
+def saves_an_address(x, table):
+    tl.store(table, x.to(tl.int64))
+
+
+class Dirty(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ctx.mark_dirty(x) or scale_(x, 2.0))
+
+
 CAPTURED = meta(4)
 
 
@@ -266,6 +295,10 @@ CAPTURED = meta(4)
     ("function", "message"),
     [
         (lambda x: scale_(x, 2.0), "writes to 'tensors'; name that parameter in mutates_args"),
+        (lambda x: (launchers.TripleInPlace.apply(x), x + 0)[:0], "name that parameter in mutates_args"),
+        (lambda x: Dirty.apply(x), "name that parameter in mutates_args"),
+        (lambda x: saves_an_address[(1,)](x, x.long()), "stores a tensor's address"),
+        (lambda x: (launchers.total(x), launchers.total_kernel.best_config.kwargs), "best_config"),
         (lambda x: affine(x, 1.0, CAPTURED), "from outside the function"),
         (lambda x: affine(x, 1.0, torch.ones(4)), "'bias' is on cpu"),
         (lambda x: x * x.data_ptr().__mul__(2), "an address can only be moved"),

@@ -84,4 +84,4 @@ def _sizes(signature: Signature, tensors: dict[str, Tensor], scalars: dict[str, 
                 rest = expr.apply("-", extent, expr.substitute(solution.offset, values))
                 extent = expr.apply("//", rest, solution.scale)
             values[solution.symbol] = extent
-    return dict.fromkeys(signature.symbols, 0) | values
+    return {name: 0 for name in signature.symbols if name != expr.NUM_SMS} | values

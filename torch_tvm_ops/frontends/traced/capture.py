@@ -27,7 +27,7 @@ from .header import Header, is_input
 from .launches.addresses import Addresses
 from .launches.interception import intercepting
 from .launches.recording import bytes_from, drop_copies
-from .numbers import Numbers, disguised
+from .numbers import NeedsOurLen, Numbers, disguised, length
 from .others import Others
 from .stand_ins import Example, StandIns
 from .steps import Steps
@@ -80,15 +80,27 @@ def capture(request: Request, function: OfLeaves, read: Callable[[Captured], T],
     choices = [{*request.specialized, *more} for more in ((), numbers, request.examples)]
     attempts = [pinned for position, pinned in enumerate(choices) if pinned not in choices[:position]]
 
+    def attempt(pinned: Collection[str], pinned_by: str) -> Captured:
+        stand_ins = StandIns(request.examples, pinned)
+        try:
+            with refusals.watching_the_generator() as reseeds:
+                return Captured(
+                    _record(request, function, stand_ins, decompositions), stand_ins, pinned_by, reseeds
+                )
+        except NeedsOurLen as need:
+            names = need.names
+        names["len"] = length
+        try:
+            return attempt(pinned, pinned_by)
+        finally:
+            del names["len"]
+
     @_settings()
     def attempt_each() -> T:
         pinned_by = ""
         for pinned in attempts:
             try:
-                stand_ins = StandIns(request.examples, pinned)
-                with refusals.watching_the_generator() as reseeds:
-                    module = _record(request, function, stand_ins, decompositions)
-                return read(Captured(module, stand_ins, pinned_by, reseeds))
+                return read(attempt(pinned, pinned_by))
             except Exception as error:
                 if isinstance(error, refusals.Refused) or pinned is attempts[-1]:
                     raise refusals.explained(request.name, error) from error

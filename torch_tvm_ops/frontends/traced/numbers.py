@@ -1,9 +1,11 @@
 """Has symbolic sizes and scalars act as plain ones would, where Python or torch would tell them apart."""
 
 import sys
+import traceback
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -17,8 +19,25 @@ _ARITHMETIC = [
 ]
 
 
+class NeedsOurLen(BaseException):
+    """Python's `len` takes the value of a tensor's size. The function is traced again, with ours among the
+    globals of the module that called it. It is no Exception, lest that module catch it."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.names = names
+
+
+def length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, FunctionalTensor) and value.dim() else len(value)
+
+
 class Numbers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__len__ and args[0].dim() and _is_symbol(args[0].shape[0]):
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            caller = next((frame for frame in frames if is_users(frame.f_code.co_filename)), None)
+            if caller and "len" in caller.f_code.co_names and "len" not in caller.f_globals:
+                raise NeedsOurLen(caller.f_globals)
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (*_selected(args[0], args[1]), *args[2:])
         if (

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -27,6 +27,7 @@ from torch_tvm_ops.builder import locate
 from torch_tvm_ops.errors import CallError, CompileError
 
 from .function import storage
+from .layouts import restore_strides
 
 aten = torch.ops.aten
 _PACKAGES = tuple(
@@ -168,10 +169,12 @@ class Watch(TorchDispatchMode):
         finally:
             self._is_launching = False
 
-    def handed_on(self, results: Any) -> Any:
+    def handed_on(self, results: Any, given: Sequence[Any] = ()) -> Any:
         """Notes what an autograd.Function returns. Many save memory by having a kernel write their result
-        over an input. That is no mutation that a caller relies on, so the op works on a copy."""
-        returned = {storage(x) for x in pytree.tree_leaves(results) if isinstance(x, FunctionalTensor)}
+        over an input. That is no mutation that a caller relies on, so the op works on a copy. One that
+        was marked dirty, and so comes back as the very tensor that was `given`, is meant as a mutation."""
+        tensors = (x for x in pytree.tree_leaves(results) if isinstance(x, FunctionalTensor))
+        returned = {storage(x) for x in tensors if not any(x is argument for argument in given)}
         self._borrowed |= returned & self._overwritten.keys()
         return results
 
@@ -195,14 +198,18 @@ class Watch(TorchDispatchMode):
                 if isinstance(value, torch.Generator):
                     raise Refused("it uses a generator of its own; leave that out, and seed torch's")
         if func._schema.is_mutable and not self._is_launching:
-            self._check_writes(func, args, kwargs)
+            roots = [*map(self.root_of, self._checked_writes(func, args, kwargs))]
+            results = func(*args, **kwargs)
+            for root in roots if torch.Tag.inplace_view not in func.tags else ():
+                restore_strides(root)
+            return results
         if func.is_view and isinstance(
             args[0], FunctionalTensor
         ):  # `_base` does not lead back through a detach.
             self.root_of(args[0])
         return func(*args, **kwargs)
 
-    def _check_writes(self, func: Any, args: Any, kwargs: Any) -> None:
+    def _checked_writes(self, func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
         given = dict(zip((p.name for p in func._schema.arguments), args, strict=False)) | kwargs
         written = [given.get(p.name) for p in func._schema.arguments if p.is_write]
         for tensor in filter(torch.is_tensor, pytree.tree_leaves(written)):
@@ -211,6 +218,7 @@ class Watch(TorchDispatchMode):
                     raise Refused(f"it changes the shape or strides of {name!r}; make a view of that instead")
             elif name := self._constant.get(storage(tensor)):
                 raise Refused(undeclared(name))
+        return [x for x in pytree.tree_leaves(written) if isinstance(x, FunctionalTensor)]
 
 
 def undeclared(name: str) -> str:
@@ -218,7 +226,12 @@ def undeclared(name: str) -> str:
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, FunctionalTensor | fake_tensor.FakeTensor) or tensor._is_zerotensor()
+    """In this trace: a function may have kept one from an earlier."""
+    if isinstance(tensor, FunctionalTensor):
+        inner: Any = torch._from_functional_tensor(tensor.elem)
+        mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        return mode is None or getattr(inner, "fake_mode", mode) is mode
+    return isinstance(tensor, fake_tensor.FakeTensor) or tensor._is_zerotensor()
 
 
 class WatchMethods(TorchFunctionMode):

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from .cut import ancestors
+from .launches import launch
 
 aten = torch.ops.aten
 # With other strides than it was traced with, a tensor may have to be copied.
@@ -34,7 +35,10 @@ def replay(
             values[node] = operator.attrgetter(str(node.target))(module)
         elif node in wanted and node not in known:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            value = _call(_LENIENT.get(node.target, node.target), args, kwargs)
+            if node in zeros and node.target is launch.OPERATOR:  # Unused, it would count as a lost write.
+                value = [args[0][position] for position in launch.LAUNCHES[args[2]].written]
+            else:
+                value = _call(_LENIENT.get(node.target, node.target), args, kwargs)
             values[node] = (
                 pytree.tree_map_only(torch.Tensor, torch.zeros_like, value) if node in zeros else value
             )

@@ -19,8 +19,9 @@ from torch_tvm_ops.spec.dtypes import DTYPES, name_of
 from torch_tvm_ops.spec.expr import Expr
 
 from .formulas import SYMBOLIC, Formulas, NoFormula, hint
+from .launches import launch
 from .others import Callee, Others
-from .refusals import Refused
+from .refusals import Refused, undeclared
 
 aten = torch.ops.aten
 # Besides those whose schemas say that they give views.
@@ -193,7 +194,7 @@ class Steps:
             results = self._step(args[1], args[2:], kwargs, list(node.meta["val"][1:]))
             self._known[node] = [self._get(args[0]), *results]
         elif target is aten.copy_.default and (written := self._get(args[0])) in self.inputs.values():
-            new = self._get(args[1])
+            new = self._get(_before_copies(args[1]))
             is_alike = (
                 new.is_plain and written.is_plain and (new.dtype, new.shape) == (written.dtype, written.shape)
             )
@@ -281,7 +282,17 @@ class Steps:
                 kept.append(step)
                 for value in values_in(step.arguments):
                     value.is_used = True
+            elif step.target is launch.OPERATOR:
+                self._refuse_lost_write(step)
         self.steps = kept[::-1]
+
+    def _refuse_lost_write(self, step: Step) -> None:
+        """A launch may write a copy of an argument to make a result. One whose result is unused meant
+        more."""
+        found = launch.launch_of(step.arguments)
+        for root in (step.arguments["roots"][position] for position in found.written):
+            if root in self.inputs.values() and root.name not in self.new_values:
+                raise Refused(f"{undeclared(root.name)}\n  {found.line}")
 
 
 def _unchanged(node: Node) -> Any:
@@ -295,6 +306,16 @@ def _unchanged(node: Node) -> Any:
         return None
     ours, theirs = (str((fake.dtype, fake.stride())) for fake in (node.meta["val"], same.meta["val"]))
     return same if ours == theirs else None
+
+
+def _before_copies(node: Any) -> Any:
+    """A copy that only changes strides makes no difference to an argument's new value."""
+    while node.target is aten.copy.default and isinstance(source := node.args[1], Node):
+        fakes = (node.meta["val"], source.meta["val"])
+        if len({str((fake.dtype, fake.shape, fake.device)) for fake in fakes}) > 1:
+            break
+        node = source
+    return node
 
 
 def _order(shape: Sequence[Expr], strides: Sequence[Any]) -> tuple[int, ...]:

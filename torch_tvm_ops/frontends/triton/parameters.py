@@ -116,5 +116,8 @@ def _constant(parameter: Any, value: Passed) -> Any:
     if not parameter.is_constexpr:
         return 1
     if value.known is None:
-        raise CompileError(f"'{parameter.name}' is a tl.constexpr, so {value.label} must be in `specialize`")
+        raise CompileError(
+            f"'{parameter.name}' is a tl.constexpr, so {value.label} must be in `specialize`, "
+            "or be given in `constants`"
+        )
     return value.known

@@ -26,9 +26,10 @@ _LOADS = re.compile(r"tt\.(load|descriptor_(load|gather))")
 _OFFSETS = re.compile(r"tt\.(addptr|advance|make_tensor_(ptr|descriptor))")
 # Any other operation that gives nothing is there for its effect, and may write whatever it is given.
 _HARMLESS = re.compile(
-    r"(scf|cf)\..*|tt\.(print|assert|return|call)|.*(global_to_local|gather|prefetch|warp_).*"
+    r"(scf|cf)\..*|llvm\.intr\.assume|tt\.(print|assert|return|call)|.*(global_to_local|gather|prefetch|warp_).*"
 )
-_ASSEMBLY_THAT_WRITES = re.compile(r"\b(st|atom|red|cp|multimem|sust|tensormap)\.")
+_ASSEMBLY_THAT_WRITES = re.compile(r"\b(st|atom|red|cp|multimem|sust|tensormap)\s*\.")
+_UNKNOWN = -1  # in place of a leaf, for an address that was made of a plain number
 
 
 class Origin(NamedTuple):
@@ -59,20 +60,31 @@ def written(kernel: Any, parameters: Parameters, options: Mapping[str, Any], cap
         if not isinstance(leaf, Passed) or leaf.kind == "tensor":
             flow.origins[value].add(Origin(position, False))
     flow.settle()
+
+    def memory_of(*values: int) -> set[int]:
+        origins = {origin for value in values for origin in flow.origins[value]}
+        return {o.leaf for o in origins if not o.is_loaded or isinstance(leaves[o.leaf], Table)}
+
+    for operation in flow.operations:
+        if operation.name == "tt.int_to_ptr" and not memory_of(*operation.operands):
+            flow.origins[operation.results[0]].add(Origin(_UNKNOWN, False))
+    flow.settle()
     found = set()
     for operation in flow.operations:
-        is_store = _STORES.fullmatch(operation.name)
-        addresses = (
-            operation.operands[:1] if is_store else operation.operands if operation.has_effects else []
-        )
-        origins = {origin for value in addresses for origin in flow.origins[value]}
-        targets = {o.leaf for o in origins if isinstance(leaves[o.leaf], Table) or not o.is_loaded}
-        if is_store and not targets:
+        if not _STORES.fullmatch(operation.name):
+            found |= memory_of(*operation.operands) - {_UNKNOWN} if operation.has_effects else set()
+            continue
+        found |= (targets := memory_of(operation.operands[0]))
+        if not targets or _UNKNOWN in targets:
             raise CompileError(
                 f"{kernel.__name__} stores through an address that is no tensor's, so an op cannot tell "
                 "what it changes; pass the tensor, or make the table of `data_ptr()`s inside the function"
             )
-        found |= targets
+        if any(o.leaf != _UNKNOWN and not o.is_loaded for o in flow.origins[operation.operands[1]]):
+            raise CompileError(
+                f"{kernel.__name__} stores a tensor's address, and an op cannot tell which later kernel "
+                "will use it; make the table in the function, as torch.tensor of `data_ptr()`s"
+            )
     return found
 
 
@@ -175,7 +187,7 @@ class _Flow:
             holders = [op, *(inner for inner in self.operations if inner.parent in op.regions)]
             partitions = [h for h in holders if h.name == "ttg.warp_specialize.partitions"]
             self._in_step(op.operands, *(self._entry(region) for h in partitions for region in h.regions))
-        elif op.name != "scf.if":
+        elif op.name not in ("scf.if", "arith.cmpi"):
             self._to_all(
                 op.operands, [*op.results, *(a for region in op.regions for a in self._entry(region))]
             )

@@ -50,7 +50,7 @@ def intercepting(watch: Watch, others: Others, device: torch.device) -> Iterator
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         results = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-        return watch.handed_on(results) if threading.get_ident() == thread else results
+        return watch.handed_on(results, args) if threading.get_ident() == thread else results
 
     patches = [
         in_this_thread(triton.runtime.JITFunction, "run", launcher.run),
@@ -132,9 +132,19 @@ class _Launcher:
                 recording.candidates[-1] = replace(recording.candidates[-1], configuration=str(config))
         finally:
             self._tuning = None
-        tuner.best_config = configs[0]
+        tuner.best_config = configs[0] if len(configs) == 1 else _NotChosenYet()
         key = [recording.number(value) for value in map((named | kwargs).get, tuner.keys)]
         recording.finish(key=tuple(slot for slot in key if isinstance(slot, Slot)), bench=tuner._do_bench)
+
+
+class _NotChosenYet:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise Refused(
+            "it reads an autotuner's best_config, which is chosen only after tracing; size what follows for "
+            "every configuration, or give the kernel just one"
+        )
 
 
 def _example(value: Any) -> Any:

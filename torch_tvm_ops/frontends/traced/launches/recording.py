@@ -109,7 +109,7 @@ class Recording:
         return Descriptor(base, shape, strides, block_shape, given.padding == "nan", to_tf32, layout)
 
     def _pointer(self, name: str, tensor: torch.Tensor, dtype: str | None, moved: Any = 0) -> Pointer:
-        if not isinstance(tensor, FunctionalTensor):
+        if not isinstance(tensor, FunctionalTensor) or not refusals.is_traced(tensor):
             raise Refused(refusals.CAPTURED)
         if tensor.device != self._device:
             raise Refused(
@@ -168,9 +168,11 @@ class Recording:
 def drop_copies(module: torch.fx.GraphModule) -> None:
     """The copy that puts a launch's result in its root only renames it, as the two are laid out alike."""
     for launch in module.graph.find_nodes(op="call_function", target=OPERATOR):
+        roots: Any = launch.args[0]
+        written = LAUNCHES[str(launch.args[2])].written
         for result in launch.users:
-            for copy in [node for node in result.users if node.args[1:] == (result,)][:1]:
-                assert copy.target is torch.ops.aten.copy.default
+            ours = (torch.ops.aten.copy.default, (roots[written[result.args[1]]], result))
+            for copy in [node for node in result.users if (node.target, node.args) == ours]:
                 copy.replace_all_uses_with(result)
                 module.graph.erase_node(copy)
 
