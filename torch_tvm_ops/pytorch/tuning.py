@@ -117,10 +117,11 @@ class _Tuned(_WithSettings):
             program.notes.append("It is not tuned yet: that takes a call on the GPU, outside a CUDA graph")
             return program
         settings: dict[str, int] = {}
-        best = usual
+        best, clock = usual, None
         for name, (_, *others) in choices.items():
             bench = autotuners[name].bench if name in autotuners else None
-            best = self._time(case, settings, bench) if bench else best
+            if bench is not clock:  # Times compare only if they were taken alike.
+                best, clock = self._time(case, settings, bench), bench
             for value in others:
                 if (time := self._time(case, trial := settings | {name: value}, bench)) < MARGIN * best:
                     best, settings = time, trial
@@ -129,6 +130,7 @@ class _Tuned(_WithSettings):
         for formula in (formula for each in autotuners.values() for formula in each.key if not case.general):
             if not is_measured(formula):
                 program.case.pin(formula)
+        best = self._time(case, settings) if clock else best
         chosen = ", ".join(f"{name} = {value}" for name, value in settings.items()) or "the defaults"
         program.notes.append(f"Tuning chose {chosen}: {best:.1f} µs, where the defaults took {usual:.1f}")
         return program

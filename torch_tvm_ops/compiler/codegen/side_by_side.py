@@ -1,4 +1,4 @@
-"""Makes one launch of the elementwise kernels that prepare a user's kernel its arguments.
+"""Makes one launch of the elementwise kernels that come just before a user's own.
 
 A launcher often copies or clears several tensors first, and each launch costs the host half of a `torch.add`.
 The joint kernel's first blocks run one body, and the next ones another.

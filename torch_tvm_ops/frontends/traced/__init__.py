@@ -6,6 +6,7 @@
 | stand_ins.py | Fake tensors and symbolic numbers for a call's arguments |
 | capture.py, apart.py | Run the function on those, under `make_fx`, in another thread |
 | numbers.py | Has those numbers act as plain ones |
+| writes.py | Who owns each piece of memory, and may write there |
 | layouts.py | Keeps eager's strides through operators that work in place |
 | refusals.py | What a function may not do, and the error that says so |
 | decompositions.py | The operators that torch spells out in simpler ones while it traces |

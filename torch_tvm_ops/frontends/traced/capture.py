@@ -31,6 +31,7 @@ from .numbers import NeedsOurLen, Numbers, disguised, length
 from .others import Others
 from .stand_ins import Example, StandIns
 from .steps import Steps
+from .writes import Watch
 
 T = TypeVar("T")
 Table = dict[Any, Callable[..., Any]]
@@ -65,7 +66,14 @@ class Captured:
         examples = self.stand_ins.examples.items()
         dense = (name for name, x in examples if isinstance(x, Example) and x.is_dense)
         header = Header(self.stand_ins.values, dense, request.device)
-        steps = Steps(self.module, self.inputs, header.formulas, request.device, request.others)
+        steps = Steps(
+            self.module,
+            self.inputs,
+            header.formulas,
+            request.device,
+            request.others,
+            request.leaves.parameters,
+        )
         if self.reseeds and steps.is_random:
             raise refusals.Refused(f"{refusals.RESEEDS}\n  {self.reseeds[0]}")
         header.require_guards(self.stand_ins.shape_env)
@@ -151,7 +159,7 @@ def _record(
         mode._tokens[_EffectType.ORDERED] = torch.empty(0)  # Else it would become an input of the graph.
         leaves = stand_ins.values | dict(zip(inputs, map(disguised, values), strict=True))
         tensors = {name: x for name, x in leaves.items() if isinstance(x, FunctionalTensor)}
-        watch = refusals.Watch(tensors, request.mutable, request.leaves.parameters)
+        watch = Watch(tensors, request.mutable, request.leaves.parameters)
 
         def misalignment(tensor: torch.Tensor) -> Any:
             root = watch.root_of(tensor)

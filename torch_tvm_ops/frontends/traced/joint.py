@@ -106,7 +106,7 @@ def _laid_out_like(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
 def _pull_back(outputs: list[Any], sources: list[Any], seeds: list[Any]) -> Sequence[Any]:
     if not outputs:
         return [None] * len(sources)
-    # Given tensors, it would leave every function mode, and a Function's backward would not be watched.
+    # Given tensors, `grad` would turn off our TorchFunctionModes, which a Function's backward needs too.
     ends, starts = ([*map(torch.autograd.graph.get_gradient_edge, group)] for group in (outputs, sources))
     return torch.autograd.grad(ends, starts, seeds, allow_unused=True, create_graph=torch.is_grad_enabled())
 

@@ -48,12 +48,12 @@ _ENUMS: dict[Any, int] = {
 
 
 class Lowering:
-    """The arguments in `copied_back` are mutated at the end, from a temporary, and the others in place.
-    A launch writes to a copy of any other tensor that it names.
-    `known` has the sizes that the variant's guards fix."""
+    """What is mutated is written in place, unless `not_in_place` names it. An argument is then copied into at
+    the end, and any other tensor is copied before the launch that writes it. `known` has the sizes that the
+    variant's guards fix."""
 
     def __init__(
-        self, steps: Steps, case: Case, copied_back: Collection[str], known: Mapping[str, int]
+        self, steps: Steps, case: Case, not_in_place: Collection[str], known: Mapping[str, int]
     ) -> None:
         self._known = known
         self._steps, self._case, self._signature = steps, case, case.signature
@@ -63,14 +63,14 @@ class Lowering:
         self.size: Callable[[Expr], Node] = functools.cache(self._size)
         self._memory = Memory(self._extent)
         self._finals = {
-            value: steps.inputs[name] for name, value in steps.new_values.items() if name not in copied_back
+            value: steps.inputs[name] for name, value in steps.new_values.items() if name not in not_in_place
         }
-        self._launching = Launching(steps, self._memory, self.graph, copied_back)
+        self._launching = Launching(steps, self._memory, self.graph, not_in_place)
         for name, value in steps.inputs.items():
             self._input(name, value)
         for step in steps.steps:
             self._step(step)
-        self._finish(copied_back)
+        self._finish(not_in_place)
 
     def _size(self, formula: Expr) -> Node:
         return size(expr.substitute(formula, self._known), self._signed)
@@ -213,13 +213,13 @@ class Lowering:
         self._memory.set_result(moved, Call("aten::_to_copy", arguments))
         return self._memory.window(moved)
 
-    def _finish(self, copied_back: Collection[str]) -> None:
+    def _finish(self, not_in_place: Collection[str]) -> None:
         graph, memory, steps = self.graph, self._memory, self._steps
         for name, value in zip(self._signature.outputs, steps.outputs, strict=True):
             graph.outputs[name] = self._output(value)
         late = []
         for name, value in steps.new_values.items():
-            if name in copied_back or not value.is_plain:
+            if name in not_in_place or not value.is_plain:
                 source = View.of(copy_of(memory.tensor(value))) if value.is_plain else memory.window(value)
                 late.append([memory.window(steps.inputs[name]), source])
             else:

@@ -54,18 +54,18 @@ class TraceRecipe(Recipe):
 
         from .lowering import Lowering
 
-        copied_back: set[str] = set()
+        not_in_place: set[str] = set()
         while True:
-            graph = Lowering(self._steps, case, copied_back, known).graph
+            graph = Lowering(self._steps, case, not_in_place, known).graph
             graph.conditions += self._assertions.items()
             try:
                 program = assemble(graph, case, self._fast_math)
             except InPlaceHazard as hazard:
-                if hazard.names <= copied_back:
+                if hazard.names <= not_in_place:
                     raise
-                copied_back |= hazard.names
+                not_in_place |= hazard.names
                 continue
-            if names := ", ".join(sorted(copied_back & self._steps.inputs.keys())):
+            if names := ", ".join(sorted(not_in_place & self._steps.inputs.keys())):
                 program.notes.append(
                     f"These cannot be updated in place, and are copied into at the end: {names}"
                 )

@@ -90,7 +90,9 @@ class Step:
 
     def describe(self) -> str:
         results = [r.describe() if isinstance(r, Value) else r for r in self.results]
-        return repr((self.target.name(), self.arguments, results, self.sets, self.callee))
+        # Moving a launch to another line changes no code.
+        arguments = self.arguments | {"line": ""} if self.target is launch.OPERATOR else self.arguments
+        return repr((self.target.name(), arguments, results, self.sets, self.callee))
 
 
 # The tracer has checked these, or else keeps them among its assertions.
@@ -114,9 +116,10 @@ class Steps:
 
     def __init__(
         self, module: torch.fx.GraphModule, inputs: Iterable[str], formulas: Formulas, device: torch.device,
-        others: Others,
+        others: Others, parameters: Mapping[str, str] | None = None,
     ) -> None:  # fmt: skip
         self._module, self._formulas, self._device, self._others = module, formulas, device, others
+        self._parameters = parameters or {}  # the one that each leaf is part of, for messages
         self._known: dict[Node, Any] = {}
         self._offsets: dict[Value, Any] = {}
         self._count = 0
@@ -287,12 +290,14 @@ class Steps:
         self.steps = kept[::-1]
 
     def _refuse_lost_write(self, step: Step) -> None:
-        """A launch may write a copy of an argument to make a result. One whose result is unused meant
-        more."""
+        """writes.py lets a launch write a copy of an argument, to make a result. If nothing uses that result,
+        it was the argument that the function meant to change."""
         found = launch.launch_of(step.arguments)
         for root in (step.arguments["roots"][position] for position in found.written):
             if root in self.inputs.values() and root.name not in self.new_values:
-                raise Refused(f"{undeclared(root.name)}\n  {found.line}")
+                raise Refused(
+                    f"{undeclared(self._parameters.get(root.name, root.name))}\n  {step.arguments['line']}"
+                )
 
 
 def _unchanged(node: Node) -> Any:

@@ -66,7 +66,7 @@ class Descriptor:
             inner_first("uint32_t", plan["block_size"]), f"{span} + 1",
         )  # fmt: skip
         program.include("tensor_map.h")
-        program.link_flags += {"-ldl"} - {*program.link_flags}
+        program.link_flags.append("-ldl")
         program.body += [f"TtoDescriptor {name};", f"TTO_TRY(tto_tensor_map({', '.join(arguments)}));"]
         return name
 

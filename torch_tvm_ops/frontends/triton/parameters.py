@@ -17,7 +17,7 @@ _FITS_32_BITS = "-2147483648 <= v <= 2147483647"
 
 
 class Parameters:
-    """Each of the kernel's is in `passed` or in `constants`. What is passed may be a tuple, with constants
+    """Each parameter is in `passed` or in `constants`. What is passed may be a tuple, with constants
     among its items. With no `case`, only what is known of every call is used."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Parameters:
     def _add(self, path: tuple[int, ...], parameter: Any, value: Any) -> Any:
         if isinstance(value, tuple):
             types = [self._add((*path, i), parameter, item) for i, item in enumerate(value)]
-            return type(value)(*types) if hasattr(value, "_fields") else tuple(types)
+            return same_kind(value, types)
         if isinstance(value, Descriptor):
             kind, is_aligned = value.type, False
         elif isinstance(value, Table):
@@ -108,6 +108,11 @@ class Parameters:
         sizes = [expr.fold("*", list(tensor.shape), 1) for tensor in tensors]
         is_small = all(self._case.holds(expr.apply("<", size, 2**31)) for size in sizes)
         return "i32" if is_small and self._holds(value, _FITS_32_BITS) else "i64"
+
+
+def same_kind(original: Any, items: list[Any]) -> tuple[Any, ...]:
+    """A kernel reads a named tuple's items by name."""
+    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
 
 
 def _constant(parameter: Any, value: Passed) -> Any:

@@ -164,10 +164,10 @@ class _Flow:
     def _connect(self, op: _Operation) -> None:
         owner = self._owners.get(op.parent, op)
         if op.name in ("scf.for", "scf.while"):
-            self._in_step(op.operands, self._entry(op.regions[0]), op.results * (op.name == "scf.for"))
+            self._in_step(op.operands, self._entry(op.regions[0]), op.results if op.name == "scf.for" else ())
         elif op.name == "scf.yield":
             self._in_step(
-                op.operands, self._entry(owner.regions[0]), owner.results * (owner.name != "scf.while")
+                op.operands, self._entry(owner.regions[0]), () if owner.name == "scf.while" else owner.results
             )
         elif op.name == "scf.condition":
             self._in_step(op.operands, self._entry(owner.regions[1]), owner.results)

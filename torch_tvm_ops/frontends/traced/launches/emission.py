@@ -15,6 +15,7 @@ from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.expr import Expr
 
+from .addresses import ALIGNMENT
 from .choices import choice_of
 from .launch import Candidate, Pointer, Slot, launch_of
 
@@ -34,7 +35,7 @@ def emit(step: Step, roots: Sequence[View], program: Program, addresses: Sequenc
             case.choices[choice_of(step)] = tuple(range(len(launch.candidates)))
             program.notes.append(f"{candidate.kernel.__name__} runs with {candidate.configuration}")
         return
-    raise KernelFailed(f"{failures[0]}\n  {launch.line}") from failures[0].__cause__
+    raise KernelFailed(f"{failures[0]}\n  {step.arguments['line']}") from failures[0].__cause__
 
 
 class _Arguments:
@@ -76,6 +77,6 @@ class _Arguments:
         owner, address = root.base.first_owner, offset
         if isinstance(owner, Input) and owner.strides is not None:
             address = expr.apply("+", expr.address_symbol(owner.name), offset)
-        is_aligned = self._program.case.holds(expr.apply("==", expr.apply("%", address, 16), 0))
+        is_aligned = self._program.case.holds(expr.apply("==", expr.apply("%", address, ALIGNMENT), 0))
         code = f"((char*){self._addresses[pointer.root]} + {self._program.local(offset)})"
         return Passed(label, "tensor", code, pointer.dtype, is_aligned=is_aligned)

@@ -19,14 +19,24 @@ from torch_tvm_ops.builder import locate
 from torch_tvm_ops.frontends.traced.formulas import hint
 from torch_tvm_ops.frontends.traced.numbers import bit_length
 from torch_tvm_ops.frontends.traced.others import Others
-from torch_tvm_ops.frontends.traced.refusals import Refused, Watch
+from torch_tvm_ops.frontends.traced.refusals import Refused
+from torch_tvm_ops.frontends.traced.writes import Watch
 from torch_tvm_ops.frontends.triton import compile_options
 
 from .launch import Slot
 from .recording import Recording
 
 # A compiled kernel's metadata has these too, but as the compiler's results.
-_NOT_CHOSEN = {"arch", "backend_name", "extern_libs", "warp_size", "cluster_dims"}
+_COMPILER_RESULTS = {"arch", "backend_name", "extern_libs", "warp_size", "cluster_dims"}
+_IN_PLACE_OPERATORS = {
+    "__setitem__",
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+    "__iand__",
+    "__ior__",
+}
 
 
 @contextlib.contextmanager
@@ -91,11 +101,13 @@ class _Launcher:
             return theirs(kernel, *args, grid=grid, warmup=True, **kwargs)
         recording = self._tuning or self._start()
         recording.add(kernel, grid, args, kwargs)
-        return None if self._tuning else recording.finish()
+        if not self._tuning:
+            recording.finish()
+        return None
 
     def compiled(self, _: Any, compiled: Any, grid: Any) -> Callable[..., None]:
         """One from `warmup` is compiled again, as its hints were for other arguments."""
-        names = compile_options.option_names() - _NOT_CHOSEN
+        names = compile_options.option_names() - _COMPILER_RESULTS
         stored = {name: value for name, value in compiled.metadata._asdict().items() if name in names}
         options = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}  # from JSON
         kernel = compiled.src.fn
@@ -113,6 +125,9 @@ class _Launcher:
 
     def autotune(self, _: Any, tuner: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         """Every configuration is traced, and the first call on the GPU times the op with each."""
+        if warmup:
+            tuner.warmup(*args, grid=grid, **kwargs)
+            return
         if self._tuning:
             raise Refused("the kernel is under triton.autotune twice; join their configs")
         named = dict(zip(tuner.arg_names, args, strict=False))
@@ -154,8 +169,8 @@ def _example(value: Any) -> Any:
 
 
 def _pruned(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
-    """A pruner may be what keeps a kernel right, so it sees symbols. A model buys only speed, so sees
-    numbers."""
+    """`early_config_prune` may be what keeps a kernel right, so it is given symbols, and makes guards.
+    `perf_model` affects only speed, so it is given this call's numbers."""
     exact, estimating = copy.copy(tuner), copy.copy(tuner)
     exact.nargs, exact.perf_model = named, None
     kept = list(exact.prune_configs(kwargs))
@@ -172,13 +187,10 @@ class _HoldingBack(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if (
-            name == "__setitem__"
-            or name.startswith("__i")
-            or (name.endswith("_") and not name.endswith("__"))
-        ):
+        is_method = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        if is_method or "out" in (kwargs or {}):
             self.calls.append((func, args, kwargs or {}))
-            return args[0]
+            return args[0] if is_method else kwargs["out"]
         return func(*args, **kwargs or {})
 
 

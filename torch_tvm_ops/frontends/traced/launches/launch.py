@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_tvm_ops.frontends.triton.host_values import Descriptor, Table
+from torch_tvm_ops.frontends.triton.parameters import same_kind
 
 
 @dataclass(frozen=True)
@@ -52,33 +53,29 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Launch:
+class TracedLaunch:
     candidates: tuple[Candidate, ...]
     written: tuple[int, ...]  # the roots, in the order of the operator's results
-    line: str  # the user's
     key: tuple[Slot, ...] = ()  # The autotuner chooses anew for each value of these.
     bench: Callable[..., Any] | None = None  # its `do_bench`, if it was given one
 
 
-def same_kind(original: Any, items: list[Any]) -> tuple[Any, ...]:
-    """A kernel reads a named tuple's items by name."""
-    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+LAUNCHES: dict[str, TracedLaunch] = {}  # by a digest, which is all of one that a graph can hold
 
 
-LAUNCHES: dict[str, Launch] = {}  # by a digest, which is all of one that a graph can hold
-
-
-def _fake(roots: Sequence[torch.Tensor], numbers: Sequence[Any], digest: str) -> list[torch.Tensor]:
+def _fake(
+    roots: Sequence[torch.Tensor], numbers: Sequence[Any], digest: str, line: str
+) -> list[torch.Tensor]:
     written = (roots[position] for position in LAUNCHES[digest].written)
     return [x.new_empty_strided(x.shape, x.stride()) for x in written]
 
 
 _library = torch.library.Library("torch_tvm_ops", "FRAGMENT")
-_library.define("launch(Tensor[] roots, Scalar[] numbers, str digest) -> Tensor[]")
+_library.define("launch(Tensor[] roots, Scalar[] numbers, str digest, str line) -> Tensor[]")
 _library.impl("launch", _fake, "Meta")
 _library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
 OPERATOR = torch.ops.torch_tvm_ops.launch.default
 
 
-def launch_of(arguments: Mapping[str, Any]) -> Launch:
+def launch_of(arguments: Mapping[str, Any]) -> TracedLaunch:
     return LAUNCHES[arguments["digest"]]

@@ -26,6 +26,7 @@ class Launching:
             step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
         }
         # The values that launches alone turn into a mutated argument's last, and that so may lie in it.
+        # If two launches take `cache` to %1 and then %2, that is all three.
         self._in_argument = {value: name for name, value in steps.new_values.items() if name not in copied}
         for step in reversed(steps.steps):
             for old, new in _changes(step).values() if step.target is OPERATOR else ():
@@ -74,9 +75,8 @@ class Launching:
         if old.base is None and old.name not in self._copied:
             buffer = self._memory.window_for_a_launch(old).base
             owner = buffer.first_owner
-            if not isinstance(owner, Input | Constant) or self._in_argument.get(old) == getattr(
-                owner, "name", 0
-            ):
+            is_temporary = not isinstance(owner, Input | Constant)
+            if is_temporary or (isinstance(owner, Input) and self._in_argument.get(old) == owner.name):
                 return buffer
         return copy_of(self._memory.laid_out(self._memory.tensor(old), old))
 

@@ -13,15 +13,17 @@ from torch_tvm_ops.frontends.traced import refusals
 from torch_tvm_ops.frontends.traced.formulas import SYMBOLIC
 from torch_tvm_ops.frontends.traced.function import storage
 from torch_tvm_ops.frontends.traced.others import Others
-from torch_tvm_ops.frontends.traced.refusals import Refused, Watch
+from torch_tvm_ops.frontends.traced.refusals import Refused
+from torch_tvm_ops.frontends.traced.writes import Watch
 from torch_tvm_ops.frontends.triton import compile_options, writes
 from torch_tvm_ops.frontends.triton.host_values import Descriptor, Table
-from torch_tvm_ops.frontends.triton.parameters import DTYPE_OF, Parameters
+from torch_tvm_ops.frontends.triton.parameters import DTYPE_OF, Parameters, same_kind
 from torch_tvm_ops.spec.dtypes import name_of
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
+from torch_tvm_ops.spec.target import Target
 
 from .addresses import Address, AddressTensor
-from .launch import LAUNCHES, OPERATOR, Candidate, Launch, Pointer, Slot, same_kind
+from .launch import LAUNCHES, OPERATOR, Candidate, Pointer, Slot, TracedLaunch
 
 
 class Recording:
@@ -120,24 +122,23 @@ class Recording:
                 f"{name!r} is conjugated or negated lazily; call resolve_conj() and resolve_neg() on it"
             )
         root = self._roots.setdefault(storage(tensor), self._watch.root_of(tensor))
-        self._differentiable += [tensor] * (tensor.requires_grad and torch.is_grad_enabled())
+        if tensor.requires_grad and torch.is_grad_enabled():
+            self._differentiable.append(tensor)
         offset = self.number(bytes_from(root, tensor) + moved)
         return Pointer(list(self._roots).index(storage(tensor)), offset, dtype)
 
     def finish(self, **tuning: Any) -> None:
-        """Puts the launch in the trace. `tuning` has the last fields of a `Launch`."""
+        """Puts the launch in the trace. `tuning` has the last fields of a `TracedLaunch`."""
         with following_imports():
-            content = digest([content_of(candidate) for candidate in self.candidates], tuning.get("key"))
-        found = cache.obtain(
-            digest("writes", content, self._capability, locate.tool_versions()), self._analyse
-        )
+            content = digest(
+                [content_of(candidate) for candidate in self.candidates], tuning, self._capability
+            )
+        found = cache.obtain(digest("writes", content, locate.tool_versions()), self._analyse)
         candidates = tuple(self.candidates[position] for position in found.facts["compiled"])
-        LAUNCHES[content] = launch = Launch(
-            candidates, tuple(found.facts["written"]), refusals.users_line(), **tuning
-        )
-        roots = list(self._roots.values())
-        with self._watch.launching([roots[position] for position in launch.written], launch.line):
-            results = OPERATOR(roots, self._numbers, content)
+        LAUNCHES[content] = launch = TracedLaunch(candidates, tuple(found.facts["written"]), **tuning)
+        line, roots = refusals.users_line(), list(self._roots.values())
+        with self._watch.launching([roots[position] for position in launch.written], line):
+            results = OPERATOR(roots, self._numbers, content, line)
             for position, result in zip(launch.written, results, strict=True):
                 roots[position].copy_(result)
         if self._differentiable:
@@ -146,10 +147,8 @@ class Recording:
 
     @property
     def _capability(self) -> int:
-        major, minor = (
-            torch.cuda.get_device_capability(self._device) if self._device.type == "cuda" else (9, 0)
-        )
-        return 10 * major + minor
+        """With no GPU, the kernel's IR is read as for Hopper."""
+        return (Target.of(self._device) if self._device.type == "cuda" else Target("sm_90")).capability
 
     def _analyse(self, _: object) -> dict[str, Any]:
         """The roots that any candidate writes. As under Triton's autotuner, one may fail to compile."""
@@ -189,20 +188,20 @@ def content_of(candidate: Candidate) -> str:
 
 def _written_roots(candidate: Candidate, capability: int) -> set[int]:
     def stand_in(name: str, value: Any) -> Passed:
-        if isinstance(value, Pointer):  # Its code is its root's number.
-            return Passed(name, "tensor", str(value.root), value.dtype)
+        if isinstance(value, Pointer):
+            return Passed(name, "tensor", "", value.dtype, source=value.root)
         if isinstance(value, Slot):
             return Passed(name, value.kind, "")
         return Passed(name, type(value).__name__, "", known=value)
 
     parameters = Parameters(None, candidate.kernel, candidate.arguments(stand_in), candidate.constants)
-    roots = set()
+    roots: set[Any] = set()
     for position in writes.written(candidate.kernel, parameters, candidate.options, capability):
         _, leaf = parameters.leaves[position]
         parts = (
             leaf.entries if isinstance(leaf, Table) else [leaf.base if isinstance(leaf, Descriptor) else leaf]
         )
-        roots |= {int(part.code) for part in parts if part.kind == "tensor"}
+        roots |= {part.source for part in parts if part.kind == "tensor"}
     return roots
 
 
