@@ -16,6 +16,8 @@ inline cudaStream_t or_current(cudaStream_t stream) {
   return static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device));
 }
 
+inline bool is_empty(dim3 grid) { return !grid.x || !grid.y || !grid.z; }
+
 // What a copy with no stream does: it waits, unless both of its sides are on the device.
 inline cudaError_t finish_copy(cudaError_t status, cudaMemcpyKind kind) {
   return status || kind == cudaMemcpyDeviceToDevice ? status : cudaStreamSynchronize(or_current(nullptr));
@@ -28,11 +30,6 @@ inline cudaError_t finish_copy(cudaError_t status, cudaMemcpyKind kind) {
   extern "C" result __wrap_##name parameters { return __real_##name arguments; }
 #define TTO_ON_STREAM tto::or_current(stream)
 
-TTO_WRAP(unsigned, __cudaPushCallConfiguration, (dim3 grid, dim3 block, size_t shared, cudaStream_t stream),
-         (grid, block, shared, TTO_ON_STREAM))
-TTO_WRAP(cudaError_t, cudaLaunchKernel,
-         (const void* kernel, dim3 grid, dim3 block, void** values, size_t shared, cudaStream_t stream),
-         (kernel, grid, block, values, shared, TTO_ON_STREAM))
 TTO_WRAP(cudaError_t, cudaLaunchCooperativeKernel,
          (const void* kernel, dim3 grid, dim3 block, void** values, size_t shared, cudaStream_t stream),
          (kernel, grid, block, values, shared, TTO_ON_STREAM))
@@ -78,8 +75,22 @@ TTO_WRAP(cudaError_t, cudaStreamQuery, (cudaStream_t stream), (TTO_ON_STREAM))
 
 extern "C" {
 
+// An empty grid launches nothing, as in every other language. Any result but 0 makes <<<...>>> skip its call.
+unsigned __real___cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t);
+unsigned __wrap___cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  return tto::is_empty(grid) || __real___cudaPushCallConfiguration(grid, block, shared, tto::or_current(stream));
+}
+
+cudaError_t __real_cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t);
+cudaError_t __wrap_cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** values, size_t shared,
+                                    cudaStream_t stream) {
+  if (tto::is_empty(grid)) return cudaSuccess;
+  return __real_cudaLaunchKernel(kernel, grid, block, values, shared, tto::or_current(stream));
+}
+
 cudaError_t __real_cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**);
 cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* given, const void* kernel, void** values) {
+  if (tto::is_empty(given->gridDim)) return cudaSuccess;
   cudaLaunchConfig_t config = *given;
   config.stream = tto::or_current(config.stream);
   return __real_cudaLaunchKernelExC(&config, kernel, values);

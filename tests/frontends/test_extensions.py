@@ -11,7 +11,7 @@ from support import processes
 
 import torch_tvm_ops as tto
 from torch_tvm_ops.builder import locate, nvidia
-from torch_tvm_ops.frontends.cuda import declarations, outline
+from torch_tvm_ops.frontends.cuda import cuda_kernels, declarations, outline
 
 EXTENSION = Path(__file__).parents[1] / "support/extension.cu"
 X = torch.empty(8, device="meta")
@@ -21,9 +21,10 @@ needs_nvcc = pytest.mark.skipif(locate.nvcc() is None, reason="needs nvcc")
 # One function does everything, since each costs seconds to compile.
 PLAIN = """\ufeff#include <torch/extension.h>\r
 static void check(const at::Tensor& x) { TORCH_CHECK_VALUE(x.dim() > 1, "x has ", x.dim(), " dimension"); }
+template <class Number> Number run(Number overloaded) { return overloaded; }
 #define NOTHING(x)
 std::vector<torch::Tensor> run(torch::Tensor& x, std::optional<at::Tensor> bias, at::Tensor total, int mode,
-\t                           float factor, bool negate) {
+\t                           float factor, bool negate = 1 > 2) {
   check(x);
   static const at::Tensor kept = torch::ones({2, 3, 4});
   auto y = x * (negate ? -factor : factor);
@@ -43,6 +44,8 @@ std::vector<torch::Tensor> run(torch::Tensor& x, std::optional<at::Tensor> bias,
     case 11: throw "bare text";
     case 12: throw 12;
     case 13: return {y, y.masked_select(y > 0)};
+    case 14: TORCH_CHECK(x.size(-1) % 4 == 0, "no whole vectors"); return {y, at::empty({1}).resize_as_(x).zero_()};
+    case 15: y = y.to(at::kDouble).to(at::kFloat), y.data_ptr<float>()[y.numel()] = 0; break;
   }
   return {y, torch::zeros_like(x)};
 }
@@ -112,6 +115,21 @@ def test_torch_check_keeps_its_class_and_message(op):
         op(torch.ones(4), None, torch.tensor(0), 0)
 
 
+def test_check_takes_torch_check_as_a_refusal_and_fences_what_the_function_makes(name):
+    def reference(x, bias, total, mode):
+        total += x.dim()
+        return x * 2, x * 0
+
+    op = plain(name, arguments=ARGUMENTS.replace("mode", "which"))  # torch cannot functionalise a `mode`.
+    x, total = torch.randn(3, 8), torch.tensor(0)
+    coverage = tto.check(op, reference, x, None, total, 14)
+    assert "no whole vectors" in str(coverage) and any("[3, 148]" in call for call in coverage.calls)
+    with pytest.raises(AssertionError, match="no whole vectors"):
+        tto.check(op, reference, x[:, :3], None, total, 14)
+    with pytest.raises(AssertionError, match=r"1 element\(s\) past the end"):
+        tto.check(op, reference, x.repeat(1, 2), None, total, 15)
+
+
 def test_a_shape_may_follow_an_absent_tensor(name):
     op = plain(name, "(T[*n, d], T[*n, d if bias is None else sizeof(T)])")
     x, total = torch.ones(2, 3), torch.tensor(0)
@@ -138,7 +156,7 @@ def test_what_does_not_fit_the_function_is_refused(name, op):
     x, total = torch.ones(2, 4), torch.tensor(0)
     swapped = "bias: T[d] | None, x: T[*n, d], total: int64[()], which: int, factor: float, negate: bool"
     with pytest.raises(
-        tto.CompileError, match=":4: parameter 1 of run is called 'x', but would be passed 'bias'"
+        tto.CompileError, match=":5: parameter 1 of run is called 'x', but would be passed 'bias'"
     ):
         plain(name, arguments=swapped)(None, x, total, 0, 1.0, False)
     with pytest.raises(tto.CompileError, match="allocates 'out1' itself"):
@@ -174,6 +192,11 @@ def test_definitions_that_are_refused(source, options, message, name):
         tto.cuda_op(name, source, **{"signature": COPY} | options)
 
 
+def test_only_libraries_go_to_the_linker():
+    flags = ["-lineinfo", "-O3", "-lcublas", "-L", "/opt/lib"]
+    assert cuda_kernels.libraries(flags) == ["-lcublas", "-L/opt/lib"]
+
+
 def test_the_outline_of_a_source():
     source = """
     #define OPEN {
@@ -207,7 +230,9 @@ def test_a_kernel_that_names_nothing_of_torchs_needs_no_toolkit(name, monkeypatc
     launchers = "#define LAUNCHER(f) at::Tensor f(at::Tensor x) { return x; }\nLAUNCHER(a)\nLAUNCHER(b)\n"
     source = head + launchers + rest.partition("}")[2]
     options = {"signature": "(x: float32[n]) -> zeros[int32[()]]", "grid": 1, "block": 32}
-    build = tto.cuda_op(name, source, entry="count_kernel", **options).build(X, arch="sm_90")
+    flags = ["-gencode", "arch=compute_80,code=sm_80", "-O3", "-arch=sm_80"]
+    build = tto.cuda_op(name, source, entry="count_kernel", flags=flags, **options).build(X, arch="sm_90")
+    assert b"sm_80" not in build.path.read_bytes()
     assert "launch _Z" in build.explain() and not build.variant.facts.torch
 
 
@@ -235,6 +260,7 @@ int main() {
   __wrap___cudaPushCallConfiguration(1, 1, 0, nullptr);
   __wrap___cudaPushCallConfiguration(1, 1, 0, cudaStreamLegacy);
   __wrap___cudaPushCallConfiguration(1, 1, 0, (cudaStream_t)9);
+  if (!__wrap___cudaPushCallConfiguration(dim3(1, 0), 1, 0, nullptr)) return 1;
   __wrap_cudaMemset(nullptr, 0, 0);
   __wrap_cudaMemcpy(nullptr, nullptr, 0, cudaMemcpyDeviceToDevice);
   __wrap_cudaMemcpy(nullptr, nullptr, 0, cudaMemcpyDeviceToHost);
@@ -289,6 +315,7 @@ def test_an_extension_runs_by_its_host_function(name, tmp_path):
     with pytest.raises(tto.CallError, match="only on CUDA"):
         op(x.cpu(), None, 1.0)
     torch.testing.assert_close(op(x, None, 3.0), expected(x, None, 3.0))
+    assert op(x[:0], None, 1.0)[1] == 0  # Its grids are empty.
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         late = torch.zeros_like(x)
@@ -336,7 +363,10 @@ void run(tvm::ffi::TensorView x, tvm::ffi::TensorView out) {
 @pytest.mark.gpu
 @needs_nvcc
 def test_the_default_stream_is_redirected_or_refused(name):
-    op, x = tto.cuda_op(name, PITCHED, signature=COPY), torch.ones(4, device="cuda")
+    op, x = (
+        tto.cuda_op(name, PITCHED, signature=COPY, flags=["-g", "-lineinfo"]),
+        torch.ones(4, device="cuda"),
+    )
     op(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = op(x)

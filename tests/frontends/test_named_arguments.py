@@ -93,6 +93,13 @@ def test_names_that_cannot_be_read_are_not_guessed(source, name):
         cuda(name, source)
 
 
+def test_or_does_not_choose_between_numbers(name):
+    for step in ("n or 1", "2 * (bias is None and 64)", "n % 4 or 4"):
+        with pytest.raises(tto.DefinitionError, match="would be 0 or 1"):
+            cuda(name, step=step)
+    cuda(name, step="1 if n or num_sms else 2", has_bias="n and bias is not None")
+
+
 def test_a_pointer_is_refused_where_32_bits_cannot_count_its_tensor(name):
     op = tto.cute_op(
         name, languages.Cute.kernels().on_pointers, signature="(left: strided[int8[n, d]]) -> int8[n]",

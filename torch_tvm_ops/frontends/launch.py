@@ -80,7 +80,7 @@ class Arguments:
             ):
                 raise DefinitionError(f"the constant {name!r} has a name that the signature uses")
             if isinstance(value, str):
-                value = Formula(read_expr(value, signature, f"the constant {name}", _integers(values)))
+                value = Formula(_read_value(value, signature, f"the constant {name}", _integers(values)))
             values[name] = value
         if args is None:
             if passes_dimension and len(signature.dimensions) > 1:
@@ -101,7 +101,7 @@ class Arguments:
         items = tuple(
             item
             if isinstance(item, float | bool) or item in names
-            else read_expr(item, signature, "args", (*_integers(values), *tunable))
+            else _read_value(item, signature, "args", (*_integers(values), *tunable))
             for item in (args.values() if isinstance(args, Mapping) else args)
         )
         if isinstance(args, Mapping):
@@ -148,7 +148,7 @@ class Arguments:
         if not 1 <= len(parts) <= 3:
             raise DefinitionError(f"{what} has {len(parts)} dimensions; it may have one to three")
         return tuple(
-            read_expr(part, signature, what, (*_integers(self.constants), *tunable)) for part in parts
+            _read_value(part, signature, what, (*_integers(self.constants), *tunable)) for part in parts
         )
 
     def fixed(self, case: Case) -> dict[str, Any]:
@@ -167,6 +167,31 @@ class Arguments:
 @dataclass(frozen=True)
 class Formula:
     expression: Expr
+
+
+def _read_value(source: object, signature: Signature, what: str, extra: Collection[str]) -> Expr:
+    """Python's `k or d` is one of the two, but ours would be 0 or 1."""
+
+    def is_truth(value: Expr) -> bool:
+        if isinstance(value, expr.Apply):
+            return value.op in ("and", "or", "not", "==", "!=", "<", "<=", ">", ">=")
+        is_number = value in signature.dimensions or signature.scalars.get(str(value)) == "int"
+        return (
+            not is_number and value != expr.NUM_SMS and not (isinstance(value, int) and value not in (0, 1))
+        )
+
+    def check(value: Expr) -> None:
+        if not isinstance(value, expr.Apply):
+            return
+        if value.op in ("and", "or") and not all(map(is_truth, value.args[value.op == "and" :])):
+            raise DefinitionError(
+                f"in {what}, `{expr.text(value)}` would be 0 or 1; choose a number with `a if c else b`"
+            )
+        for part in value.args[value.op == "if" :] * (not is_truth(value)):
+            check(part)
+
+    check(value := read_expr(source, signature, what, extra))
+    return value
 
 
 def _check_written(signature: Signature, items: Collection[Expr | float], may_return: bool) -> None:

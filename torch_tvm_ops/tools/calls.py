@@ -72,6 +72,10 @@ class Call:
     style: str = ""  # how the layouts were disturbed, if they were
 
     @property
+    def key(self) -> tuple[Layout, ...]:
+        return tuple(self.layouts.values())
+
+    @property
     def numel(self) -> int:
         return sum(layout.numel for layout in self.layouts.values())
 

@@ -12,11 +12,11 @@ from torch_tvm_ops.errors import CallError
 from torch_tvm_ops.pytorch.op import Op
 
 from . import large as large_calls
-from .calls import Call, Example, isolated
+from .calls import Call, Example, Layout, isolated
 from .closeness import Expected, Tolerance, comparable
 from .fence import Fence
 from .relatives import Relatives
-from .trial import Fault, Trials
+from .trial import Fault, Refused, Trials
 
 MAX_SHRINKS = 32  # calls that are tried once one has failed, each of which may take a build
 OPCHECKS = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
@@ -75,9 +75,15 @@ class _Check:
 
     def run(self, large: bool) -> Coverage:
         trials = self._trials
-        for call in self._relatives.all():
-            if problem := self._problem(call):
-                raise self._smallest(call, problem)
+        tried: set[tuple[Layout, ...]] = set()
+        while calls := [call for call in self._relatives.all() if call.key not in tried]:
+            refusals = len(self._relatives.refused)
+            for call in calls:
+                tried.add(call.key)
+                if problem := self._problem(call):
+                    raise self._smallest(call, problem)
+            if len(self._relatives.refused) == refusals:  # Otherwise their sizes are doubled.
+                break
         if self._relatives.met_refusal:
             trials.notes["calls that the op refuses, but the reference takes"] = None
         gradients = tuple(name for name in trials.wanted if name in trials.differentiated)
@@ -96,6 +102,12 @@ class _Check:
             self._passed.append(text)
         except Fault as fault:
             raise _failure(text, str(fault)) from fault.__cause__
+        except Refused as refusal:
+            if call is self._relatives.original:
+                raise _failure(text, str(refusal)) from refusal.__cause__
+            if not self._relatives.refused:
+                self._trials.notes[f"calls that a host function refuses, such as {text}: {refusal}"] = None
+            self._relatives.refused.add(call.key)
         except (CallError, torch.OutOfMemoryError) as error:
             if call is self._relatives.original:
                 raise

@@ -27,6 +27,7 @@ _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty",
 # What a launcher may also get a kernel's output from.
 _FILLED = {"clone", "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones"}
 _FILLED |= {"full", "full_like", "new_full"}
+_COPIES = {"to", "_to_copy", "contiguous"}  # unless they return their argument
 
 
 def bytes_of(x: Tensor) -> Tensor:
@@ -107,6 +108,9 @@ class Fence(TorchDispatchMode):
         block.seal()
         return block.tensor()
 
+    def _holds(self, x: Tensor) -> bool:
+        return any(block.inside.data_ptr() == x.data_ptr() for block in self._blocks if block.layout.numel)
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -115,8 +119,13 @@ class Fence(TorchDispatchMode):
         if registration.current(qualified):
             with self:
                 return internals.call_backend(func, device_of([*args, *kwargs.values()]), *args, **kwargs)
+        if qualified in ("aten::resize_", "aten::resize_as_") and self._holds(args[0]):
+            args[0].set_(args[0].clone())  # A fenced tensor cannot grow.
         result = func(*args, **kwargs)
-        if namespace != "aten" or not (name in _EMPTY or name in _FILLED) or "out" in kwargs:
+        is_copy = namespace == "aten" and name in _COPIES and result.device == args[0].device
+        is_copy = is_copy and result is not args[0]
+        is_fresh = namespace == "aten" and (name in _EMPTY or name in _FILLED or is_copy)
+        if not is_fresh or "out" in kwargs or kwargs.get("pin_memory"):
             return result
         # One with no elements may be about to be resized, which a fenced one cannot be.
         if result.device.type not in ("cpu", "cuda") or result.layout != torch.strided or not result.numel():

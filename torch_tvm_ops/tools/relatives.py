@@ -62,6 +62,7 @@ class Relatives:
         self.sizes, self._shapes = _dimensions(example)
         self.original = Call(example.tensors, example.layouts, self.sizes)
         self.met_refusal = False  # by the op, of a call that the reference takes
+        self.refused: set[tuple[Layout, ...]] = set()  # by a host function, which only running it shows
         # On CUDA a bad index ends the process's use of the GPU. On the CPU it only raises.
         has_indices = any(x.dtype in INDEX_DTYPES for x in example.tensors.values())
         self._tries_cpu = has_indices and example.device.type == "cuda"
@@ -82,7 +83,7 @@ class Relatives:
         calls += [self.at(small.sizes, style) for style in STYLES]
         distinct: dict[tuple[Layout, ...], Call] = {}
         for call in filter(None, calls):
-            distinct.setdefault(tuple(call.layouts.values()), call)
+            distinct.setdefault(call.key, call)
         return sorted(distinct.values(), key=lambda call: call.numel)
 
     def near(self, sizes: Sizes, name: str, odd: int, style: str = "") -> Call | None:
@@ -112,7 +113,7 @@ class Relatives:
 
     def at(self, sizes: Sizes, style: str = "") -> Call | None:
         example = self._example
-        if (layouts := self.layouts(sizes, style)) is None:
+        if (layouts := self.layouts(sizes, style)) is None or tuple(layouts.values()) in self.refused:
             return None
         if sum(layout.numel for layout in layouts.values()) > max(MAX_ELEMENTS, 4 * self.original.numel):
             return None

@@ -1,6 +1,7 @@
 """One call of the op in fenced memory, against the reference: its values, and then its gradients."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from .closeness import Expected, Tolerance, is_inexact, seed
 from .fence import POISON, Fence, bytes_of
 
 SECOND_POISON = 0x5A  # for integers, among which the first may be the right answer
+# How runtime/extensions.h marks what a host function throws.
+_THROWN = re.compile(r"(?:\(|\n\s+)in [\w:]+\(| threw: \S")
 
 
 class _Backward(NamedTuple):
@@ -28,6 +31,15 @@ class _Backward(NamedTuple):
 
 class _NoGradient(Exception):
     pass
+
+
+class Refused(Exception):
+    """A host function has checked its arguments, as with TORCH_CHECK, and does not take them."""
+
+
+def _is_refusal(error: Exception) -> bool:
+    is_thrown = isinstance(error, RuntimeError | ValueError) and _THROWN.search(str(error))
+    return bool(is_thrown) and not re.search(r"CUDA error|_STATUS_|INTERNAL ASSERT", str(error))
 
 
 class Fault(Exception):
@@ -88,7 +100,7 @@ class Trials:
         return Expected(with_backward or self.reference, values, self.example.device, tolerance)
 
     def problem(self, call: Call) -> str | None:
-        """What is wrong with the op for this call. It raises CallError if the op does not take the call."""
+        """What is wrong with the op for this call. Raises CallError or Refused if it is not taken."""
         expected = self.expected(call.values)
         if problem := self._compare(self.op, call, expected):
             return problem
@@ -115,7 +127,10 @@ class Trials:
         except (CallError, Fault, torch.OutOfMemoryError, _NoGradient):
             raise
         except Exception as error:
-            return f"it raises {type(error).__name__}: {error}"
+            problem: str | None = f"it raises {type(error).__name__}: {error}"
+            if _is_refusal(error):
+                raise Refused(problem) from error
+            return problem
         if breach := fence.breach(results):
             return breach
         for name in self.example.tensors:

@@ -1,8 +1,7 @@
 """Compiles CUDA C++, and checks a launch against the parameters that the compiler found."""
 
 import re
-import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch_tvm_ops.frontends.launch import Passed
 from torch_tvm_ops.spec import dtypes
 from torch_tvm_ops.spec.dtypes import DTYPES
 
-from . import declarations, streams
+from . import declarations, elf, streams
 from .extension import Extension, is_extension
 from .source import Source as Source
 
@@ -60,12 +59,12 @@ def launch_kernel(
     else:
         cubin = nvidia.compile_cubin(source.unit(program, names, "parameters.cuh", ending))
     advice = "leave out `grid` and `block`, and have `entry` name a host function that makes it and launches"
-    parameters = match(entry, passable(source, entry, cubin, advice), passed, "pc", written)
+    parameters = match(entry, passable(source, entry, cubin, advice, True), passed, "pc", written)
     values = [
         ("void*", value.code) if value.kind == "tensor" else value.converted(program, str(parameter.dtype))
         for parameter, value in zip(parameters, passed, strict=True)
     ]
-    program.launch(program.blob(cubin), _symbol_in(cubin, b"tto_kernel", entry), launch, values)
+    program.launch(program.blob(cubin), _kernel_in(cubin, entry), launch, values)
 
 
 def call_host_function(
@@ -98,24 +97,34 @@ def link_host_code(program: Program, source: Source, code: bytes, has_cuda: bool
     if has_cuda:
         streams.keep_on_current(program, code, source.code, source.file)
         program.link_flags += [str(nvidia.static_runtime()), "-ldl", "-lrt", "-lpthread"]
-    program.link_flags += [flag for flag in source.flags if flag.startswith(("-l", "-L"))]
+    program.link_flags += libraries(source.flags)
 
 
-def passable(source: Source, entry: str, binary: bytes, advice: str) -> list[Parameter]:
+def libraries(flags: Sequence[str]) -> list[str]:
+    """The flags that are for the linker. Some of nvcc's own only look so."""
+    found = re.findall(
+        r"^(?!-(?:lineinfo|lib|link|lto|ltoir)$)(-[lL])\n?(.+)", "\n".join(flags), re.MULTILINE
+    )
+    return ["".join(parts) for parts in found]
+
+
+def passable(
+    source: Source, entry: str, binary: bytes, advice: str, is_kernel: bool = False
+) -> list[Parameter]:
     """The function's parameters, unless one is of a type that no argument has, such as a struct."""
     parameters = _parameters(binary)
     for position, parameter in enumerate(parameters, 1):
         if parameter.passing == "v" and parameter.dtype is None:
             raise CompileError(
-                f"{where(source, entry)}parameter {position} of {entry} is of a type that an op cannot pass, "
-                f"being neither a tensor nor a number; {advice}"
+                f"{where(source, entry, is_kernel)}parameter {position} of {entry} is of a type that an op "
+                f"cannot pass, being neither a tensor nor a number; {advice}"
             )
     return parameters
 
 
-def where(source: Source, entry: str) -> str:
+def where(source: Source, entry: str, is_kernel: bool = False) -> str:
     """The start of a message: the function's file and line, if they can be found."""
-    found = declarations.definitions(entry, source.texts())
+    found = declarations.definitions(entry, source.texts(), is_kernel)
     return "".join(f"{file}:{item.line}: " for file, item in found[:1])
 
 
@@ -169,25 +178,9 @@ def _can_view(actual: str | None, declared: str | None) -> bool:
     return is_bits and (DTYPES[declared].size in (1, DTYPES[actual].size))
 
 
-def _symbol_in(cubin: bytes, pointer: bytes, entry: str) -> str:
-    """The mangled name of the kernel that a device variable points to, from the ELF relocations."""
-    (table,), (size, count) = struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<HH", cubin, 0x3A)
-    sections = [struct.unpack_from("<IIQQQQIIQQ", cubin, table + i * size) for i in range(count)]
-
-    def records(section: tuple[int, ...], layout: str) -> Iterator[tuple[int, ...]]:
-        offset, length, step = section[4], section[5], section[9]
-        return (struct.unpack_from(layout, cubin, at) for at in range(offset, offset + length, step))
-
-    symbol_table = next(section for section in sections if section[1] == 2)
-    strings = sections[symbol_table[6]][4]
-    symbols = [
-        (cubin[strings + name : cubin.index(b"\0", strings + name)], other, home, value)
-        for name, _, other, home, value in records(symbol_table, "<IBBHQ")
-    ]
-    _, _, home, address = next(symbol for symbol in symbols if symbol[0] == pointer)
-    for section in sections:
-        if section[1] in (4, 9) and section[7] == home:
-            for offset, _, target in records(section, "<QII"):
-                if offset == address and symbols[target][1] & 0x10:  # STO_CUDA_ENTRY
-                    return symbols[target][0].decode()
+def _kernel_in(cubin: bytes, entry: str) -> str:
+    """Its mangled name."""
+    for symbol in elf.pointed_to(cubin, "tto_kernel"):
+        if symbol.other & 0x10:  # STO_CUDA_ENTRY
+            return symbol.name
     raise CompileError(f"{entry} is not a __global__ function; a host function is used with no `grid`")

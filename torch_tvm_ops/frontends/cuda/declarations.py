@@ -58,24 +58,50 @@ def outermost(source: str) -> list[str]:
 
 
 def _on_tensors(source: str) -> list[outline.Item]:
-    return [
-        item
-        for item in outline.items(source)
-        if item.has_body and item.function and re.search(r"\(.*\bTensor\b", item.head, re.DOTALL)
-        if not re.search(r"__global__|__device__|\boperator\b|\b(?:cute|ffi)::Tensor", item.head)
-    ]
+    return [item for item in outline.items(source) if item.has_body and _takes_tensors(item)]
 
 
-def definitions(name: str, sources: Mapping[str, str]) -> list[tuple[str, outline.Item]]:
-    """Each definition of a function in these files, with its file."""
+def _takes_tensors(item: outline.Item) -> bool:
+    is_other = re.search(r"__global__|__device__|\boperator\b|\b(?:cute|ffi)::Tensor", item.head)
+    return bool(not is_other and item.function and re.search(r"\(.*\bTensor\b", item.head, re.DOTALL))
+
+
+def definitions(name: str, sources: Mapping[str, str], is_kernel: bool) -> list[tuple[str, outline.Item]]:
+    """Each definition of a function in these files, with its file.
+
+    A launcher often has the name of its kernel or of a device function, so others of that name are left out.
+    """
     name = name.partition("<")[0].removeprefix("::")
     files = [file for file, text in sources.items() if name.rpartition("::")[2] in text]
     found = [(file, item) for file in files for item in outline.items(sources[file]) if item.has_body]
     meant = named(name, {item.function or "" for _, item in found})
-    return [(file, item) for file, item in found if item.function in meant]
+    found = [(file, item) for file, item in found if item.function in meant]
+    fits = (lambda item: "__global__" in item.head) if is_kernel else _takes_tensors
+    return [(file, item) for file, item in found if fits(item)] or found
 
 
-def parameters(name: str, sources: Mapping[str, str]) -> tuple[str, ...] | None:
+def parameters(name: str, sources: Mapping[str, str], is_kernel: bool = False) -> tuple[str, ...] | None:
     """The names of a function's parameters, if its definitions agree on them."""
-    choices = {item.parameters for _, item in definitions(name, sources)}
+    choices = {item.parameters for _, item in definitions(name, sources, is_kernel)}
     return choices.pop() if len(choices) == 1 else None
+
+
+def address(name: str, sources: Mapping[str, str]) -> tuple[str, str]:
+    """C++ declarations, and then an expression for a pointer to a host function on tensors.
+
+    `&gelu` means nothing if a device function or <cmath> has that name too, so its parameters pick it out.
+    """
+    found = [item for _, item in definitions(name, sources, is_kernel=False)]
+    if len(found) != 1 or found[0].declared is None or re.search(r"\btemplate\s*<", found[0].head):
+        return "", f"&{name}"
+    scope = found[0].scope
+    if str(found[0].function).count("::") != len(scope):  # Its types may be those of a class.
+        return "", f"&{name}"
+    given = f"using tto_given = void({' '.join(','.join(found[0].declared).split())});"
+    code = "".join(f"namespace {part} {{ " for part in scope) + given + " }" * len(scope)
+    code += (
+        "\ntemplate <class... Given> auto tto_overload(void (*)(Given...))"
+        f" -> decltype(({name})(std::declval<Given>()...)) (*)(Given...);\n"
+    )
+    pointer = f"decltype(tto_overload(({'::'.join([*scope, 'tto_given'])}*)nullptr))"
+    return code, f"static_cast<{pointer}>(&{name})"

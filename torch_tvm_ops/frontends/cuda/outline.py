@@ -59,13 +59,19 @@ class Item:
         return "::".join((*self.scope, found[1])) if found else None
 
     @property
-    def parameters(self) -> tuple[str, ...] | None:
-        """A function's, with "" for one that has no name."""
+    def declared(self) -> tuple[str, ...] | None:
+        """A function's parameters as they are written, but for their defaults."""
         if (found := self._declarator()) is None or self.is_conditional:
             return None
         listed = re.sub(r"<<|>>(?=\s*\d)|->", "  ", found[2])
-        parts = _flat(_flat(listed, "<", ">"), "{", "}").split(",")
-        return tuple(map(_name, parts)) if listed.strip() not in ("", "void") else ()
+        parts = re.finditer(r"([^,=]+)[^,]*", _flat(_flat(listed, "<", ">"), "{", "}"))
+        written = self.head[slice(*found.span(2))]
+        return () if listed.strip() in ("", "void") else tuple(written[slice(*p.span(1))] for p in parts)
+
+    @property
+    def parameters(self) -> tuple[str, ...] | None:
+        """Their names, with "" for one that has none."""
+        return None if (declared := self.declared) is None else tuple(map(_name, declared))
 
 
 def _flat(text: str, opening: str, closing: str) -> str:
@@ -80,7 +86,7 @@ def _flat(text: str, opening: str, closing: str) -> str:
 
 
 def _name(parameter: str) -> str:
-    declared = re.sub(rf"{_QUALIFIERS}|\[[^\]]*\]", " ", parameter.partition("=")[0]).strip()
+    declared = re.sub(rf"{_QUALIFIERS}|\[[^\]]*\]", " ", parameter).strip()
     found = re.search(r"\S.*?[\s*&>](\w+)$", declared, re.DOTALL)
     return found[1] if found and found[1] not in ("int", "long", "short", "char", "double") else ""
 

@@ -20,6 +20,8 @@ from . import cuda_kernels, declarations, streams
 from .extension import Extension, is_extension
 from .torch_functions import TorchFunction
 
+_CHOOSES_GPU = re.compile(r"--?(?:arch|code|gencode|gpu-architecture|gpu-code|generate-code)([= ].*)?")
+
 
 class CudaRecipe(Recipe):
     def __init__(
@@ -35,7 +37,7 @@ class CudaRecipe(Recipe):
             raise DefinitionError(f"include_dirs has {missing}, which is not a folder")
         file, beside = (str(text.path), [text.path.parent]) if text.path else (f"<{name}>", [])
         self._source = cuda_kernels.Source(
-            text.content, file, strings(flags, "flags"), (*beside, *folders), fast_math
+            text.content, file, _for_any_gpu(strings(flags, "flags")), (*beside, *folders), fast_math
         )
         self._is_kernel = grid is not None
         self._is_extension = is_extension(self._source)
@@ -69,10 +71,11 @@ class CudaRecipe(Recipe):
 
     def _by_name(self, signature: Signature, may_return: bool) -> Arguments:
         """`args` as a sequence. The compiled code has no names, so they are read from the source."""
-        names = declarations.parameters(self._entry, self._source.texts())
+        names = declarations.parameters(self._entry, self._source.texts(), self._is_kernel)
         if names is None or "" in names:
+            where = cuda_kernels.where(self._source, self._entry, self._is_kernel)
             raise DefinitionError(
-                f"{cuda_kernels.where(self._source, self._entry)}the names of the parameters of "
+                f"{where}the names of the parameters of "
                 f"{self._entry} cannot be read, as when a macro or an #if makes them, one has none, or the "
                 "function is overloaded; give `args` as a sequence"
             )
@@ -104,6 +107,17 @@ class CudaRecipe(Recipe):
             program, self._source, self._entry, names, Launch(grid, block, shared[0]), passed, written
         )
         return program
+
+
+def _for_any_gpu(flags: tuple[str, ...]) -> tuple[str, ...]:
+    """Without those that choose GPUs, which each build does for itself."""
+    kept, rest = [], iter(flags)
+    for flag in rest:
+        if (choice := _CHOOSES_GPU.fullmatch(flag)) is None:
+            kept.append(flag)
+        elif not choice[1]:
+            next(rest, None)
+    return tuple(kept)
 
 
 def _entry(

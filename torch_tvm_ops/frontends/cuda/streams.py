@@ -9,6 +9,8 @@ import re
 from torch_tvm_ops.builder.program import Program, c_string
 from torch_tvm_ops.errors import DefinitionError
 
+from . import elf
+
 _TAKES_NO_STREAM = r"cu(?:da)?Mem(?:cpy|set)(?!\w*Async)\w*"
 # A library's new handle is on the default stream until it is given another.
 _HANDLES = {
@@ -30,7 +32,7 @@ def check_flags(flags: tuple[str, ...]) -> None:
 
 def keep_on_current(program: Program, binary: bytes, code: str, file: str) -> None:
     """`binary` is the object that was compiled from `code`."""
-    symbols = {name.decode() for name in re.findall(rb"(?<=\0)(?:cu|__wrap_)\w+(?=\0)", binary)}
+    symbols = {symbol.name for symbol in elf.symbols(binary) if symbol.name.startswith(("cu", "__wrap_"))}
     wrapped = {name.removeprefix("__wrap_") for name in symbols if name.startswith("__wrap_")}
     program.link_flags += [f"-Wl,--wrap={name}" for name in sorted(wrapped)]
     for name in sorted(symbols - wrapped):

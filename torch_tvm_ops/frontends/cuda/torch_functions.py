@@ -37,11 +37,12 @@ class TorchFunction:
 
     def call(self, program: Program, constants: Mapping[str, Any]) -> None:
         source, entry, signature = self.extension.source, self.entry, program.case.signature
-        ending = (
-            f'extern "C" const auto tto_parameters = tto::Described<decltype(&{entry})>::text();\n'
-            f'extern "C" const auto tto_result = tto::result_text(&{entry});\n'
+        ending, pointer = declarations.address(entry, source.texts())
+        ending += (
+            f'extern "C" const auto tto_parameters = tto::Described<decltype({pointer})>::text();\n'
+            f'extern "C" const auto tto_result = tto::result_text({pointer});\n'
             'extern "C" void tto_function(const TVMFFIAny* operands, void* tensors, void* results) {\n'
-            f"  tto::call_on_tensors(&{entry}, operands, tensors, results);\n}}"
+            f"  tto::call_on_tensors({pointer}, operands, tensors, results);\n}}"
         )
         names = self._variables(program.case) | {**constants}
         code = self.extension.host_object(program, names, "torch_function.h", ending)
