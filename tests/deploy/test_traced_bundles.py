@@ -71,3 +71,13 @@ def test_a_bundle_for_the_gpu_is_built_without_one(tmp_path, name):
     assert len(ops) == 3 and {trace["signature"]["device"] for op in ops for trace in op["traces"]} == {
         "cuda"
     }
+
+
+@pytest.mark.filterwarnings("error:.*no gradient")
+def test_each_device_has_its_own_gradient(tmp_path, name):
+    def function(x: Tensor) -> Tensor:
+        return x + torch.arange(x.shape[0], device=x.device) * x
+
+    op, x = tto.torch_op(name, function), torch.empty(4, device="meta")
+    tto.save(tmp_path / "ops.tto", [op.build(x, arch=arch) for arch in ("cpu", "sm_90")])
+    assert len({split.backward for split in op.recipe.splits}) == 2

@@ -79,7 +79,7 @@ def differentiate(
         signature = header.signature(steps, request.leaves.structure, flat.groups, ())
         # Computed again after a change, a shared output would take every argument, and draw anew.
         saves = graph.choose_saves(shares_outputs and not graph.is_random and not graph.unread)
-        content = digest(content, repr(signature), repr(saves), function.fingerprint)
+        content = digest(content, repr(signature), repr(saves), function.fingerprint, str(request.device))
         settings = replace(function.settings, specialize=graph.static_tensors())
         return Halves(
             signature,
