@@ -125,6 +125,14 @@ def test_num_sms_is_read_at_each_call_unless_it_is_compiled_in(name, tmp_path):
     assert "SMS = 10LL" in op.build(x, arch="sm_80").source
 
 
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_num_sms_in_a_signature_is_that_of_the_builds_target(name, device):
+    source = "__global__ void k(const float* x, float* out, int n) { *out = SMS; }"
+    signature = "(x: float32[n]) -> float32[num_sms]"
+    op = tto.cuda_op(name, source, signature=signature, constants={"SMS": "num_sms"}, grid=1, block=1)
+    assert "SMS = 108LL" in op.build(torch.empty(4, device=device), arch="sm_80").source
+
+
 @pytest.mark.gpu
 def test_a_kernel_sees_its_gpus_count(name):
     source = """__global__ void k(int* out, int* partial, int num_sms, int width, int pick) {

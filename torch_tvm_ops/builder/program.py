@@ -102,9 +102,9 @@ class Program:
         if isinstance(value, str):
             symbols = self.case.signature.symbols
             if value == expr.NUM_SMS and self.case.signature.has_num_sms:
-                self.case.require(
-                    expr.apply(">", value, 0), ""
-                )  # so that a bundle's reader must know the name
+                # This always holds. It is recorded since a manifest's version follows from the names in its
+                # guards, and so an older reader, which would not set `num_sms`, refuses the bundle.
+                self.case.require(expr.apply(">", value, 0), "")
             return f"call->values[{symbols.index(value)}]" if value in symbols else value
         return _c_operation(value.op, [self._integer(arg) for arg in value.args])
 

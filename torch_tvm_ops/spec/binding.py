@@ -20,6 +20,9 @@ from .schema import Schema
 from .signature import DYNAMIC, Signature, TensorType
 from .target import CPU, Target
 
+# Shapes and `requires` need a `num_sms` even with no GPU to ask. A Case replaces it with its own target's.
+_SOME_GPU = Target("sm_90")
+
 
 @dataclass
 class Binding:
@@ -101,7 +104,7 @@ def bind(name: str, signature: Signature, args: Sequence[Any], any_device: bool 
         binding.dtypes.setdefault(variable, "float32")  # It belongs to an absent argument.
     binding.values |= {name: binding.trait(name) for name in signature.traits if name in signature.mentioned}
     if expr.NUM_SMS in signature.mentioned and signature.has_num_sms:  # Asking starts CUDA.
-        target = CPU if binding.device.type == "cpu" and not any_device else Target("sm_90")
+        target = CPU if binding.device.type == "cpu" and not any_device else _SOME_GPU
         binding.values[expr.NUM_SMS] = target.num_sms(binding.device)
     _bind_dimensions(binding, sizes)
     for condition in signature.requires:

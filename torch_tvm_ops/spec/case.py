@@ -30,12 +30,13 @@ class Case:
     choices: dict[str, tuple[int, ...]] = field(default_factory=dict)  # what it could set, the default first
 
     def __post_init__(self) -> None:
-        """A launch may use symbols that the signature does not, and so that a binding lacks."""
+        """A launch may use symbols that the signature does not, and so that a binding lacks. And a binding
+        knows no target, so its `num_sms` is only a guess for examples that are on no GPU."""
         binding, signature = self.binding, self.signature
         more = {name: binding.trait(name) for name in signature.traits if name not in binding.values}
-        if expr.NUM_SMS not in binding.values:
+        if signature.has_num_sms:
             more[expr.NUM_SMS] = self.target.num_sms(binding.device)
-        if more:
+        if any(binding.values.get(name) != value for name, value in more.items()):
             self.binding = replace(binding, values=binding.values | more)
 
     @property
