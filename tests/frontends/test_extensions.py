@@ -11,7 +11,7 @@ from support import processes
 
 import torch_tvm_ops as tto
 from torch_tvm_ops.builder import locate, nvidia
-from torch_tvm_ops.frontends.cuda import cuda_kernels, declarations, outline
+from torch_tvm_ops.frontends.cuda import cuda_kernels, declarations, outline, streams
 
 EXTENSION = Path(__file__).parents[1] / "support/extension.cu"
 X = torch.empty(8, device="meta")
@@ -293,6 +293,18 @@ def test_work_with_no_stream_goes_to_the_current_one(tmp_path):
         *(f"__cudaPushCallConfiguration {stream}" for stream in (73, 73, 9)),
         *("cudaMemsetAsync 73", "cudaMemcpyAsync 73", "cudaMemcpyAsync 73", "wait 73"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "where"), [("cudaMemcpy2D", "k.cu:4"), ("cublasCreate", "k.cu:5"), ("cudaMemset2D", "a header")]
+)
+def test_a_refusal_names_the_line_that_calls_the_function(name, where):
+    code = """// cudaMemcpy2D is slow, and so is cudaMemset2D.
+    puts("cudaMemcpy2D");
+    cudaMemcpy2DAsync(a), my_cudaMemcpy2D(a);
+    cudaMemcpy2D(a);
+    cublasCreate_v2(&handle);"""
+    assert streams._where(name, code, "k.cu") == where
 
 
 def expected(x, bias, factor):

@@ -9,7 +9,7 @@ import re
 from torch_tvm_ops.builder.program import Program, c_string
 from torch_tvm_ops.errors import DefinitionError
 
-from . import elf
+from . import elf, outline
 
 _TAKES_NO_STREAM = r"cu(?:da)?Mem(?:cpy|set)(?!\w*Async)\w*"
 # A library's new handle is on the default stream until it is given another.
@@ -39,7 +39,7 @@ def keep_on_current(program: Program, binary: bytes, code: str, file: str) -> No
         if (advice := _advice(name, symbols)) is None:
             continue
         name = name.removesuffix("_v2")
-        where = f"{file}:{code.count(chr(10), 0, code.index(name)) + 1}" if name in code else "a header"
+        where = _where(name, code, file)
         message = (
             f"{name}, at {where}, may work on CUDA's default stream, but this call is on another stream or "
             f"in a graph capture. Call the op on the default stream, or {advice}"
@@ -50,6 +50,14 @@ def keep_on_current(program: Program, binary: bytes, code: str, file: str) -> No
             f'return tto_fail("RuntimeError", {c_string(message)});'
         )
         return
+
+
+def _where(name: str, code: str, file: str) -> str:
+    """The first line that uses a function, which cuBLAS also lets one spell with `_v2`."""
+    if (use := re.search(rf"\b{name}(?:_v2)?\b", outline.bare(code))) is None:
+        return "a header"
+    line = code.count("\n", 0, use.start()) + 1
+    return f"{file}:{line}"
 
 
 def _advice(name: str, symbols: set[str]) -> str | None:
