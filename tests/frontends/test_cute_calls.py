@@ -38,7 +38,7 @@ def test_which_parameters_are_streams(parameters, streams):
     exec(f"def function({parameters}): pass", scope := {})
     passed = [Passed(name, "tensor", "", source=name) for name in ("x", "out")]
     assert (
-        cute_kernels._streams(list(inspect.signature(scope["function"]).parameters.values()), passed)
+        cute_kernels.stream_parameters(list(inspect.signature(scope["function"]).parameters.values()), passed)
         == streams
     )
 

@@ -13,8 +13,8 @@ from torch_tvm_ops.spec import dtypes
 from torch_tvm_ops.spec.dtypes import DTYPES
 
 from . import declarations, elf, streams
-from .extension import Extension, is_extension
-from .source import Source as Source
+from .extension import Extension
+from .source import Source
 
 _OPENING = b"tto:parameters:\0"
 _FLOATS = {
@@ -47,15 +47,16 @@ def check_entry(entry: object) -> str:
 
 
 def launch_kernel(
-    program: Program, source: Source, entry: str, names: Mapping[str, Any], launch: Launch,
-    passed: Sequence[Passed], written: Sequence[str] = (),
+    program: Program, source: Source, extension: Extension | None, entry: str, names: Mapping[str, Any],
+    launch: Launch, passed: Sequence[Passed], written: Sequence[str] = (),
 ) -> None:  # fmt: skip
+    """`extension` compiles a source that was written as a torch extension, and is None for any other."""
     ending = (
         f"__device__ auto tto_kernel = &{entry};\n"
         "__device__ auto tto_parameters = tto::Described<decltype(tto_kernel)>::text();"
     )
-    if is_extension(source):
-        cubin = Extension(source, entry).cubin(program, names, ending)
+    if extension:
+        cubin = extension.cubin(program, names, ending)
     else:
         cubin = nvidia.compile_cubin(source.unit(program, names, "parameters.cuh", ending))
     advice = "leave out `grid` and `block`, and have `entry` name a host function that makes it and launches"
@@ -68,15 +69,16 @@ def launch_kernel(
 
 
 def call_host_function(
-    program: Program, source: Source, entry: str, names: Mapping[str, Any], passed: Sequence[Passed]
-) -> None:
+    program: Program, source: Source, extension: Extension | None, entry: str, names: Mapping[str, Any],
+    passed: Sequence[Passed],
+) -> None:  # fmt: skip
     ending = (
         f'extern "C" const auto tto_parameters = tto::Described<decltype(&{entry})>::text();\n'
         f"static const auto tto_checked = tto::checked(&{entry});\n"
         "TVM_FFI_DLL_EXPORT_TYPED_FUNC(tto_host_function, tto_checked);"
     )
-    if is_extension(source):
-        code = Extension(source, entry).host_object(program, names, "host_function.cuh", ending)
+    if extension:
+        code = extension.host_object(program, names, "host_function.cuh", ending)
     else:
         code = nvidia.compile_object(source.unit(program, names, "host_function.cuh", ending))
     operands = []

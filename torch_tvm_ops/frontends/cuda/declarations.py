@@ -8,7 +8,6 @@ from . import outline
 _NAME = r"\b(?P<function>\w+(?:::\w+)*)\s*\("
 _KERNEL = rf"__global__[\w\s]*?{_NAME}"
 _HOST_FUNCTION = rf"{_NAME}[^()]*\bTensorView\b[^;{{]*(?=\{{)"
-_SCOPE = r"(?P<opening>(?:\bnamespace\b(?P<namespace>[\w\s:]*))?\{)|(?P<closing>\})"
 
 
 def functions(source: str, is_kernel: bool) -> dict[str, bool]:
@@ -16,21 +15,14 @@ def functions(source: str, is_kernel: bool) -> dict[str, bool]:
 
     `namespace ops { namespace { template <class T> __global__ void k(T*) {} } }` has {"ops::k": True}.
     """
-    # A macro's braces may not pair.
+    # A macro may define a kernel, so its text stays. Its braces open no function's body.
     code = outline.DIRECTIVE.sub(lambda line: re.sub("[{}]", ";", line[0]), outline.bare(source))
-    pattern = f"{_SCOPE}|{_KERNEL if is_kernel else _HOST_FUNCTION}"
-    scopes: list[list[str]] = []  # for each open brace, the names that it adds
     found: dict[str, bool] = {}
-    for match in re.finditer(pattern, code):
-        if match["opening"]:
-            scopes.append(re.findall(r"\b(?!inline\b)\w+", match["namespace"] or ""))
-        elif match["closing"]:
-            del scopes[-1:]
-        elif match["function"]:
-            name = "::".join([*(part for scope in scopes for part in scope), match["function"]])
-            start = max(code.rfind(mark, 0, match.start()) for mark in ";{}") + 1
-            is_template = re.search(r"\btemplate\s*<", code[start : match.start()]) is not None
-            found[name] = is_template or found.get(name, False)
+    for match in re.finditer(_KERNEL if is_kernel else _HOST_FUNCTION, code):
+        name = "::".join([*outline.scope_at(source, match.start()), match["function"]])
+        start = max(code.rfind(mark, 0, match.start()) for mark in ";{}") + 1
+        is_template = re.search(r"\btemplate\s*<", code[start : match.start()]) is not None
+        found[name] = is_template or found.get(name, False)
     return found
 
 

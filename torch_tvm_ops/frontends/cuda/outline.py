@@ -4,6 +4,7 @@ No macro is expanded, so this can be wrong. What is built on it either has the c
 falls back to the whole source.
 """
 
+import bisect
 import functools
 import re
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,8 @@ _ATTRIBUTE = re.compile(
     r"\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\[\[[^\[\]]*\]\]"
 )
 DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
-_OPENS_SCOPE = re.compile(r"(?:\bnamespace\b([\w\s:]*)|\bextern\s*)$")
+_BRACE = re.compile(r"(?:\bnamespace\b([\w\s:]*))?\{|\}")
+_OPENS_SCOPE = re.compile(r"(?:\bnamespace\b[\w\s:]*|\bextern\s*)$")
 _MACRO_CALL = re.compile(r"\s*[A-Z][A-Z0-9_]*\s*\(")
 _GOES_ON = re.compile(r"\s*[{;]")
 _QUALIFIERS = r"\b(?:const|volatile|struct|typename|__restrict(?:__)?|__grid_constant__)\b"
@@ -31,6 +33,31 @@ def _spaces(text: str) -> str:
 def bare(source: str) -> str:
     """With spaces for its comments, strings and attributes. All else keeps its place."""
     return _ATTRIBUTE.sub(lambda m: _spaces(m[0]), _NOT_CODE.sub(lambda m: _spaces(m[0]), source))
+
+
+def _without_directives(source: str) -> str:
+    """A macro's braces may not pair."""
+    return DIRECTIVE.sub(lambda line: _spaces(line[0]), bare(source))
+
+
+@functools.lru_cache(maxsize=1024)
+def _scopes(source: str) -> list[tuple[int, tuple[str, ...]]]:
+    """The position after each brace, with the namespaces that are open from there on."""
+    found: list[tuple[int, tuple[str, ...]]] = [(0, ())]
+    opened: list[list[str]] = []  # for each open brace, the names that it adds
+    for brace in _BRACE.finditer(_without_directives(source)):
+        if brace[0] == "}":
+            del opened[-1:]
+        else:
+            opened.append(re.findall(r"\b(?!inline\b)\w+", brace[1] or ""))
+        found.append((brace.end(), tuple(name for names in opened for name in names)))
+    return found
+
+
+def scope_at(source: str, position: int) -> tuple[str, ...]:
+    """The namespaces around a position, from the outermost."""
+    scopes = _scopes(source)
+    return scopes[bisect.bisect_right(scopes, position, key=lambda scope: scope[0]) - 1][1]
 
 
 @dataclass(frozen=True)
@@ -92,9 +119,7 @@ def _name(parameter: str) -> str:
 
 
 def items(source: str) -> Iterator[Item]:
-    with_directives = bare(source)
-    code = DIRECTIVE.sub(lambda line: _spaces(line[0]), with_directives)
-    scopes: list[list[str]] = []
+    with_directives, code = bare(source), _without_directives(source)
     start = braces = parentheses = line = counted = 0
     body: int | None = None
     for mark in re.finditer(r"[{}();]", code):
@@ -103,21 +128,17 @@ def items(source: str) -> Iterator[Item]:
         is_whole = not braces and _MACRO_CALL.match(code, start) and not _GOES_ON.match(code, at + 1)
         if parentheses or (letter == ")" and not is_whole):
             continue
-        if letter == "{" and not braces and (scope := _OPENS_SCOPE.search(code, start, at)):
-            scopes.append(re.findall(r"\b(?!inline\b)\w+", scope[1] or ""))
-            start = at + 1
+        if not braces and (letter == "}" or (letter == "{" and _OPENS_SCOPE.search(code, start, at))):
+            start = at + 1  # A namespace's braces belong to no item.
         elif letter == "{":
             body, braces = body if braces else at, braces + 1
-        elif letter == "}" and not braces:
-            del scopes[-1:]
-            start = at + 1
         elif not (braces := braces - (letter == "}")):
             start += len(code[start:at]) - len(code[start:at].lstrip())
             line, counted = line + code.count("\n", counted, start), start
             head = slice(start, at if body is None else body)
-            names = tuple(name for scope in scopes for name in scope)
+            scope = scope_at(source, start)
             text, is_conditional = code[start : at + 1], code[head] != with_directives[head]
-            yield Item(start, at + 1, line + 1, names, code[head], text, body is not None, is_conditional)
+            yield Item(start, at + 1, line + 1, scope, code[head], text, body is not None, is_conditional)
             start, body = at + 1, None
 
 

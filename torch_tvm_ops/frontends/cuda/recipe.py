@@ -16,8 +16,9 @@ from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.reader import strings
 from torch_tvm_ops.spec.signature import Signature
 
-from . import cuda_kernels, declarations, streams
-from .extension import Extension, is_extension
+from . import classification, cuda_kernels, declarations, streams
+from .extension import Extension
+from .source import Source
 from .torch_functions import TorchFunction
 
 _CHOOSES_GPU = re.compile(r"--?(?:arch|code|gencode|gpu-architecture|gpu-code|generate-code)([= ].*)?")
@@ -36,13 +37,13 @@ class CudaRecipe(Recipe):
         if missing := next((folder for folder in folders if not folder.is_dir()), None):
             raise DefinitionError(f"include_dirs has {missing}, which is not a folder")
         file, beside = (str(text.path), [text.path.parent]) if text.path else (f"<{name}>", [])
-        self._source = cuda_kernels.Source(
+        self._source = Source(
             text.content, file, _for_any_gpu(strings(flags, "flags")), (*beside, *folders), fast_math
         )
         self._is_kernel = grid is not None
-        self._is_extension = is_extension(self._source)
-        self._entry, on_tensors = _entry(name, self._source, entry, self._is_kernel, signature)
-        extension = Extension(self._source, self._entry) if self._is_extension else None
+        is_extension = classification.is_extension(self._source)
+        self._entry, on_tensors = _entry(name, self._source, entry, self._is_kernel, is_extension, signature)
+        self._extension = Extension(self._source, self._entry) if is_extension else None
         if not self._is_kernel:
             streams.check_flags(self._source.flags)
         if not on_tensors and any(output.is_dynamic for output in signature.returns):
@@ -53,8 +54,8 @@ class CudaRecipe(Recipe):
         if self._arguments.keys is not None:
             self._arguments = self._by_name(signature, on_tensors)
         self._torch_function = None
-        if extension and on_tensors:
-            self._torch_function = TorchFunction(extension, self._entry, self._arguments, args is None)
+        if self._extension and on_tensors:
+            self._torch_function = TorchFunction(self._extension, self._entry, self._arguments, args is None)
         for constant, value in self._arguments.constants.items():
             if not isinstance(value, int | float | Formula):
                 raise DefinitionError(f"the constant {constant!r} must be a number or an expression")
@@ -87,7 +88,7 @@ class CudaRecipe(Recipe):
             self._torch_function.check_target(case)
         else:
             require_cuda(case, "it is written in CUDA")
-        torch_build = [locate.torch_build()] * self._is_extension
+        torch_build = [locate.torch_build()] if self._extension else []
         return digest(self.fingerprint, self._source.headers(), self._arguments.fixed(case), *torch_build)
 
     def generate(self, case: Case) -> Program:
@@ -97,14 +98,17 @@ class CudaRecipe(Recipe):
             return program
         passed, names = self._arguments.passed(program, constants), case.variables | constants
         if not self._is_kernel:
-            cuda_kernels.call_host_function(program, self._source, self._entry, names, passed)
+            cuda_kernels.call_host_function(
+                program, self._source, self._extension, self._entry, names, passed
+            )
             return program
         grid, block, shared = (
             [program.integer(with_constants(n, constants)) for n in part] for part in self._launch
         )
         written = (*case.signature.outputs, *case.signature.mutates)
+        launch = Launch(grid, block, shared[0])
         cuda_kernels.launch_kernel(
-            program, self._source, self._entry, names, Launch(grid, block, shared[0]), passed, written
+            program, self._source, self._extension, self._entry, names, launch, passed, written
         )
         return program
 
@@ -121,11 +125,11 @@ def _for_any_gpu(flags: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _entry(
-    op: str, source: cuda_kernels.Source, entry: Any, is_kernel: bool, signature: Signature
+    op: str, source: Source, entry: Any, is_kernel: bool, is_extension: bool, signature: Signature
 ) -> tuple[str, bool]:
     """The C++ expression for the function that the op runs, and whether that takes at::Tensors."""
     found = on_views = declarations.functions(source.code, is_kernel)
-    may_take_tensors = not is_kernel and is_extension(source)
+    may_take_tensors = is_extension and not is_kernel
     if may_take_tensors:
         found = declarations.torch_functions(source.code) | on_views
     if entry is None:

@@ -12,6 +12,9 @@ from torch_tvm_ops.builder import nvidia
 from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.spec.dtypes import DTYPES
 
+# `#include <cub/cub.cuh>`, with the name as its group. A file may start with a byte order mark.
+INCLUDE = re.compile(r'^\ufeff?[^\S\n]*#[ \t]*include\s*["<]([^">\n]+)[">]', re.MULTILINE)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -36,17 +39,15 @@ class Source:
         )
         folders = [*self.include_dirs, *map(Path, flagged)]
         found: dict[str, bytes] = {}
-        pending: list[tuple[bytes, list[Path]]] = [(self.code.encode(), [])]
+        pending: list[tuple[str, list[Path]]] = [(self.code, [])]
         while pending:
             text, beside = pending.pop()
-            for name in re.findall(
-                rb'^(?:\xef\xbb\xbf)?\s*#\s*include\s*["<]([^">\n]+)[">]', text, re.MULTILINE
-            ):
-                paths = (folder / name.decode(errors="replace") for folder in (*beside, *folders))
+            for name in INCLUDE.findall(text):
+                paths = (folder / name for folder in (*beside, *folders))
                 path = next((path.resolve() for path in paths if path.is_file()), None)
                 if path is not None and str(path) not in found:
                     found[str(path)] = content = path.read_bytes()
-                    pending.append((content, [path.parent]))
+                    pending.append((content.decode(errors="replace"), [path.parent]))
         return found
 
     def unit(self, program: Program, names: Mapping[str, Any], header: str, ending: str) -> nvidia.Unit:

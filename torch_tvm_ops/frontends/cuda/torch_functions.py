@@ -12,7 +12,7 @@ from torch_tvm_ops.frontends.launch import Arguments, Passed
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.signature import DYNAMIC, Signature
 
-from . import cuda_kernels, declarations, outline
+from . import classification, cuda_kernels, declarations, outline
 from .extension import Extension
 
 _RESULT = b"tto:result:\0"
@@ -28,9 +28,9 @@ class TorchFunction:
     by_default: bool  # There was no `args`, so what it is passed follows from what it takes.
 
     def check_target(self, case: Case) -> None:
-        if self.extension.has_cuda:
+        if classification.has_cuda(self.extension.source):
             require_cuda(case, "it is written in CUDA")
-        elif case.target.is_cuda and self.extension.reads_memory:
+        elif case.target.is_cuda and classification.reads_memory(self.extension.source):
             raise case.refuse(
                 "this op runs only on the CPU, as its source has no CUDA in it and reads its tensors' memory"
             )
@@ -55,7 +55,7 @@ class TorchFunction:
         self._check_result(signature, result, returned)
         operands = [self._operand(program, *pair) for pair in zip(parameters, passed, strict=True)]
         program.supplies |= set(returned)
-        cuda_kernels.link_host_code(program, source, code, self.extension.has_cuda)
+        cuda_kernels.link_host_code(program, source, code, classification.has_cuda(source))
         _declare(program, entry, returned)
         program.call(_SYMBOL, operands)
 

@@ -45,15 +45,23 @@ def _annotation(parameter: inspect.Parameter) -> str:
     return "" if annotation is parameter.empty else text.partition("[")[0].rpartition(".")[2]
 
 
-def _streams(parameters: Sequence[inspect.Parameter], passed: Sequence[Passed]) -> list[str]:
-    """The parameters that take a stream: those annotated as one, and an unannotated `stream`.
+def stream_parameters(
+    parameters: Sequence[inspect.Parameter], passed: Sequence[Passed] | Mapping[str, Passed]
+) -> list[str]:
+    """Those annotated as a stream, and an unannotated `stream`, unless something else is given to them.
 
-    An unannotated `cuda_stream` is one too, and `upstream` is not. Their names do not tell them apart,
-    so such a parameter is a stream only if no passed value is named as it is, or needs its place.
+    An unannotated `cuda_stream` is one too, and `upstream` is not. Where arguments go by name, only the
+    spelling tells them apart. Where they go in order, either is a stream if no passed value is named as
+    it is, or needs its place.
     """
-    operands = [value.source for value in passed]
-    bare = [p for p in parameters if not _annotation(p) and p.name not in operands]
     streams = [p.name for p in parameters if re.search(r"stream(_t)?\b", _annotation(p), re.IGNORECASE)]
+    bare = [p for p in parameters if not _annotation(p)]
+    if isinstance(passed, Mapping):
+        spelled = [p for p in bare if re.search(r"(?:^|_|cu|cuda)stream$", p.name, re.IGNORECASE)]
+        streams += [p.name for p in spelled if p.default in (p.empty, None)]
+        return [name for name in streams if name not in passed]
+    operands = [value.source for value in passed]
+    bare = [p for p in bare if p.name not in operands]
     streams += [p.name for p in bare if p.name == "stream"]
     for parameter in reversed([p for p in bare if "stream" in p.name.lower() and p.name not in streams]):
         others = [p for p in parameters if p.name not in streams]
@@ -61,26 +69,18 @@ def _streams(parameters: Sequence[inspect.Parameter], passed: Sequence[Passed]) 
             is_spare = sum(p.default is p.empty for p in others) > len(passed)
         else:
             is_spare = parameter.default is None and others.index(parameter) >= len(passed)
-        streams += [parameter.name] * is_spare
+        if is_spare:
+            streams.append(parameter.name)
     return streams
-
-
-def may_be_stream(parameter: inspect.Parameter) -> bool:
-    """Where arguments go by name, it is one unless something else is given to it."""
-    if annotation := _annotation(parameter):
-        return re.search(r"stream(_t)?\b", annotation, re.IGNORECASE) is not None
-    is_named = re.search(r"(?:^|_|cu|cuda)stream$", parameter.name, re.IGNORECASE) is not None
-    return is_named and parameter.default in (parameter.empty, None)
 
 
 def _matched(
     parameters: Sequence[inspect.Parameter], passed: Sequence[Passed] | Mapping[str, Passed]
 ) -> tuple[list[tuple[inspect.Parameter, Passed]], list[str]]:
     """Each value with its parameter, and the parameters that take a stream."""
+    streams = stream_parameters(parameters, passed)
     if isinstance(passed, Mapping):
-        streams = [p.name for p in parameters if p.name not in passed and may_be_stream(p)]
         return [(p, passed[p.name]) for p in parameters if p.name in passed], streams
-    streams = _streams(parameters, passed)
     open_ = [p for p in parameters if p.name not in streams]
     if not sum(p.default is p.empty for p in open_) <= len(passed) <= len(open_):
         raise CompileError(

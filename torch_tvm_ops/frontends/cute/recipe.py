@@ -41,7 +41,8 @@ class CuteRecipe(Recipe):
             for p in given
             if p.name not in self._arguments.constants and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
-        optional = [p.name for p in parameters if p.default is not p.empty or cute_kernels.may_be_stream(p)]
+        streams = cute_kernels.stream_parameters(parameters, passed={})
+        optional = [p.name for p in parameters if p.default is not p.empty or p.name in streams]
         name = getattr(function, "__name__", type(function).__name__)
         return self._arguments.by_name(signature, name, [p.name for p in parameters], optional=optional)
 

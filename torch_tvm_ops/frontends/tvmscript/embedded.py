@@ -17,6 +17,9 @@ from torch_tvm_ops.builder import tvm_patches
 from torch_tvm_ops.builder.program import Launch, Program
 from torch_tvm_ops.errors import CompileError
 from torch_tvm_ops.frontends.cuda import cuda_kernels
+from torch_tvm_ops.frontends.cuda.classification import is_extension
+from torch_tvm_ops.frontends.cuda.extension import Extension
+from torch_tvm_ops.frontends.cuda.source import Source
 from torch_tvm_ops.frontends.launch import Passed
 from torch_tvm_ops.frontends.triton import compile_options, triton_kernels
 from torch_tvm_ops.frontends.triton.decorators import Decorated, is_kernel
@@ -44,7 +47,7 @@ class _Triton:
 
 @dataclass(frozen=True)
 class _Site:
-    kernel: cuda_kernels.Source | _Triton
+    kernel: Source | _Triton
     options: dict[str, Any]
     arguments: tuple[tuple[str | None, bool, int | None], ...]  # dtype, alignment and known value
     grid_rank: int
@@ -67,10 +70,10 @@ def launch(program: Program, name: str, passed: Sequence[Passed]) -> None:
     ]
     sizes = [value.code for value in passed[len(values) :]]
     grid, block = sizes[: site.grid_rank], sizes[site.grid_rank :]
-    if isinstance(site.kernel, cuda_kernels.Source):
-        cuda_kernels.launch_kernel(
-            program, site.kernel, site.options["kernel_name"], {}, Launch(grid, block), values
-        )
+    if isinstance(site.kernel, Source):
+        source, entry = site.kernel, site.options["kernel_name"]
+        extension = Extension(source, entry) if is_extension(source) else None
+        cuda_kernels.launch_kernel(program, source, extension, entry, {}, Launch(grid, block), values)
     else:
         site.kernel.launch(program, values, grid)
 
@@ -115,14 +118,14 @@ def _call_kernel(original: Any, kernel: Any, launch_args: Any, *args: Any, **kwa
 
     options = dict(kwargs)
     values = list(args)
-    recorded: cuda_kernels.Source | _Triton
+    recorded: Source | _Triton
     content: Any
     if isinstance(kernel, str | Path):
         cuda_kernels.check_entry(kwargs.get("kernel_name"))
         is_file = "\n" not in str(kernel) and len(str(kernel)) < 256 and Path(kernel).is_file()
-        source = cuda_kernels.Source(str(kernel))
+        source = Source(str(kernel))
         if is_file:
-            source = cuda_kernels.Source(
+            source = Source(
                 Path(kernel).read_text("utf-8-sig"), str(kernel), (), (Path(kernel).resolve().parent,)
             )
         grid, block = launch_args
@@ -144,7 +147,7 @@ def _call_kernel(original: Any, kernel: Any, launch_args: Any, *args: Any, **kwa
     @functools.cache
     def stock() -> Any:
         builder = sys.modules[original.__module__]
-        if not isinstance(recorded, cuda_kernels.Source):
+        if not isinstance(recorded, Source):
             raise RuntimeError("a Triton kernel in T.call_kernel runs only through torch_tvm_ops.tvm_op")
         symbol, module, _ = builder.SourceKernel(recorded.code).compile_to_device_module(
             launch_args, *args, **kwargs
