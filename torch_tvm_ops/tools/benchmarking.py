@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from torch_tvm_ops.builder.replicas import replica
 from torch_tvm_ops.pytorch.op import Op
 
 from . import timing
-from .calls import Example, Layout, Tensors, is_lost, isolated
+from .calls import GivenCall, Tensors, is_lost, isolated
 from .closeness import is_inexact
 
 ROUNDS = 21
@@ -52,7 +53,7 @@ def benchmark(
     The result has `.host_us` and `.kernel_us`, and prints as a table. No gradient is recorded. The examples
     and the random state do not change.
     """
-    example = Example("benchmark", op, example_args, example_kwargs)
+    example = GivenCall("benchmark", op, example_args, example_kwargs)
     if reference is not None and not callable(reference):
         raise TypeError(f"benchmark's reference must be a PyTorch function, not {type(reference).__name__}")
     device, notes = example.device, []
@@ -84,15 +85,9 @@ def benchmark(
     return Benchmark(own.host_us, own.kernel_us, title, moved, floor, *peers, (*about_floor, *notes))
 
 
-def _copies(example: Example) -> Tensors:
+def _copies(example: GivenCall) -> Tensors:
     """In the examples' own layouts. All are copied, since a function may write more than it declares."""
-
-    def copy(x: torch.Tensor, layout: Layout) -> torch.Tensor:
-        result = layout.empty(x.dtype, x.device)
-        layout.unbroadcast(result).copy_(layout.unbroadcast(x))
-        return result
-
-    return {name: copy(x, example.layouts[name]) for name, x in example.tensors.items()}
+    return {name: replica(x) for name, x in example.tensors.items()}
 
 
 def _compiled(reference: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,7 +117,7 @@ def _times(works: dict[str, timing.Work], device: torch.device) -> dict[str, Tim
     return {name: Times(host[name], busy[name]) for name in works}
 
 
-def _floor(example: Example, moved: int, operations: int) -> tuple[float, list[str]]:
+def _floor(example: GivenCall, moved: int, operations: int) -> tuple[float, list[str]]:
     """The time that moving the bytes takes, or the arithmetic if that is longer, with notes on it."""
     device = example.device
     bandwidth = timing.copy_bandwidth(device)

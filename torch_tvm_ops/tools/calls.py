@@ -1,6 +1,7 @@
 """The call that a tool is given, and calls like it with other tensors."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tvm_ops.builder.replicas import memory_of
 from torch_tvm_ops.errors import CallError
 from torch_tvm_ops.pytorch import registration
 from torch_tvm_ops.pytorch.op import Op
@@ -50,10 +52,10 @@ class Layout:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def span(self) -> int:
         """From the first element to just past the last."""
-        return self.numel and 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        return len(memory_of(torch.empty_strided(self.shape, self.strides, device="meta")))
 
     def empty(self, dtype: torch.dtype, device: torch.device | str) -> Tensor:
         memory = torch.empty(self.offset + self.span, dtype=dtype, device=device)
@@ -65,7 +67,9 @@ class Layout:
 
 
 @dataclass
-class Call:
+class TrialCall:
+    """The tensors of one call that `check` tries."""
+
     values: Tensors  # Nothing writes them. The op and the reference are given copies.
     layouts: dict[str, Layout]  # of the op's copies
     sizes: dict[str, int] = field(default_factory=dict)  # by dimension
@@ -80,7 +84,7 @@ class Call:
         return sum(layout.numel for layout in self.layouts.values())
 
 
-class Example:
+class GivenCall:
     """An op with the arguments that the user gave."""
 
     def __init__(self, tool: str, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -101,6 +105,7 @@ class Example:
         self.tensors = {name: x.detach() for name, x in leaves.tensors.items()}
         self.requiring_grad = [name for name, x in leaves.tensors.items() if x.requires_grad]
         self.mutated = [name for name in self.tensors if leaves.parameters[name] in self.schema.mutates]
+        self.mutated_results = {f"argument {name!r}": name for name in self.mutated}  # by their titles
         self.device = device_of([*self._given.values(), *args, *kwargs.values()])
         self.layouts = {name: Layout.of(x) for name, x in self.tensors.items()}
         self.binding = None if self.schema.is_traced else self.bind(self.tensors)
@@ -126,7 +131,7 @@ class Example:
             if not all(isinstance(x, Tensor) for x in outputs):
                 raise TypeError(f"the op returns tensors, but the reference returned {result!r:.80}")
             named = {f"output {i}" if len(outputs) > 1 else "the output": x for i, x in enumerate(outputs)}
-            return named | {f"argument {name!r}": tensors[name] for name in self.mutated}
+            return named | {title: tensors[name] for title, name in self.mutated_results.items()}
 
         return run
 

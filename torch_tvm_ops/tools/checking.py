@@ -12,7 +12,7 @@ from torch_tvm_ops.errors import CallError
 from torch_tvm_ops.pytorch.op import Op
 
 from . import large as large_calls
-from .calls import Call, Example, Layout, isolated
+from .calls import GivenCall, Layout, TrialCall, isolated
 from .closeness import Expected, Tolerance, comparable
 from .fence import Fence
 from .relatives import Relatives
@@ -53,7 +53,7 @@ def check(
     if `large`, a call with over 2^31 elements on a GPU. `rtol` and `atol` are allowed on top of rounding.
     Raises AssertionError with the smallest failing call. The examples and the random state do not change.
     """
-    example = Example("check", op, example_args, example_kwargs)
+    example = GivenCall("check", op, example_args, example_kwargs)
     if not callable(reference):
         raise TypeError(
             f"check takes a PyTorch function as its second argument, not {type(reference).__name__}"
@@ -85,16 +85,16 @@ class _Check:
             if len(self._relatives.refused) == refusals:  # Otherwise their sizes are doubled.
                 break
         if self._relatives.met_refusal:
-            trials.notes["calls that the op refuses, but the reference takes"] = None
+            trials.skip("calls that the op refuses, but the reference takes")
         gradients = tuple(name for name in trials.wanted if name in trials.differentiated)
         if missing := [name for name in trials.wanted if name not in gradients]:
-            trials.notes[f"the gradients of {', '.join(missing)}, which the op or the reference lacks"] = None
+            trials.skip(f"the gradients of {', '.join(missing)}, which the op or the reference lacks")
         self._opcheck(trials.on_example, gradients)
         if large:
             self._large()
-        return Coverage(tuple(self._passed), gradients, tuple(trials.notes))
+        return Coverage(tuple(self._passed), gradients, tuple(trials.skipped))
 
-    def _problem(self, call: Call) -> str | None:
+    def _problem(self, call: TrialCall) -> str | None:
         text = self._example.describe(call.layouts)
         try:
             if problem := self._trials.problem(call):
@@ -106,7 +106,7 @@ class _Check:
             if call is self._relatives.original:
                 raise _failure(text, str(refusal)) from refusal.__cause__
             if not self._relatives.refused:
-                self._trials.notes[f"calls that a host function refuses, such as {text}: {refusal}"] = None
+                self._trials.skip(f"calls that a host function refuses, such as {text}: {refusal}")
             self._relatives.refused.add(call.key)
         except (CallError, torch.OutOfMemoryError) as error:
             if call is self._relatives.original:
@@ -114,13 +114,13 @@ class _Check:
             if isinstance(error, CallError):
                 self._relatives.met_refusal = True
             else:
-                self._trials.notes["calls that there was not enough memory for"] = None
+                self._trials.skip("calls that there was not enough memory for")
         return None
 
-    def _smallest(self, call: Call, problem: str) -> AssertionError:
+    def _smallest(self, call: TrialCall, problem: str) -> AssertionError:
         problems, tries = [problem], itertools.count()
 
-        def fails(other: Call) -> bool:
+        def fails(other: TrialCall) -> bool:
             if next(tries) < MAX_SHRINKS and (found := self._problem(other)):
                 problems.append(found)
                 return True
@@ -136,13 +136,11 @@ class _Check:
         tensors = [*example.tensors.values(), *expected.results.values()]
         if any(x.isnan().any() for x in results):
             tests.remove("test_aot_dispatch_dynamic")
-            self._trials.notes["opcheck's test_aot_dispatch_dynamic, which fails any result with a NaN"] = (
-                None
-            )
+            self._trials.skip("opcheck's test_aot_dispatch_dynamic, which fails any result with a NaN")
         if any(x.is_floating_point() and x.element_size() == 1 for x in tensors):
             tests = [test for test in tests if test in ("test_autograd_registration", "test_faketensor")]
-            self._trials.notes["opcheck's comparisons of values, which cannot take 8-bit floats"] = None
-        rtol = max(8 * expected.epsilon, 1e-3, self._trials.more.rtol)
+            self._trials.skip("opcheck's comparisons of values, which cannot take 8-bit floats")
+        rtol = max(8 * expected.epsilon, 1e-3, self._trials.tolerance.rtol)
         atol = rtol * max([1.0, *(float(x.nan_to_num(0, 0, 0).abs().max()) for x in results)])
         placed = self._trials.place(Fence(), self._relatives.original)
         args, kwargs = example.arguments({n: x.requires_grad_(n in gradients) for n, x in placed.items()})
@@ -159,7 +157,7 @@ class _Check:
         try:
             problem = call.problem()
         except large_calls.Skipped as why:
-            self._trials.notes[f"a call with over 2^31 elements, as {why}"] = None
+            self._trials.skip(f"a call with over 2^31 elements, as {why}")
             return
         except Fault as fault:
             problem = f"{fault}\n{large_calls.ADVICE}"

@@ -19,6 +19,13 @@ from .calls import Function, Tensors, finish, generators, is_lost
 from .fence import bytes_of
 
 NUDGES = 4  # each in both directions, so that one of the two breaks a tie
+ROUNDINGS = 2  # by which any result may differ: the op's and the reference's
+SHORT_SUM_ROUNDINGS = 8  # of the steps around a sum, which count however short it is
+CANCELLED_ROUNDINGS = 4  # of the largest element, which may be left in any other
+VANISHED = 16  # A result that is this many times smaller than the example's has cancelled.
+MARGIN = 2  # on an error that was measured, since a few samples miss the worst
+# In float64 the reference errs as much as the op, and nothing shows by how much.
+FLOAT64_EPSILON = 16 * torch.finfo(torch.double).eps
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -77,8 +84,11 @@ def _typical(values: Tensor) -> float:
 class Expected:
     """What the reference gives for one call. Making one raises whatever the reference raises."""
 
-    def __init__(self, reference: Function, values: Tensors, device: torch.device, more: Tolerance) -> None:
-        self._reference, self._values, self._device, self._more = reference, values, device, more
+    def __init__(
+        self, reference: Function, values: Tensors, device: torch.device, tolerance: Tolerance
+    ) -> None:
+        self._reference, self._values, self._device = reference, values, device
+        self._tolerance = tolerance
         seed(device)
         states = [generator.get_state() for generator in generators(device)]
         self.results = self._run(values)
@@ -131,33 +141,51 @@ class Expected:
         return {name: _typical(size[_ordinary(size)]) for name, size in sizes.items()}
 
     def _allowed(self, name: str, center: Tensor, moved: Tensor | None = None) -> Tensor:
-        """How far each element may be from `center`."""
+        """How far each element may be from `center`. `moved` is from the study, once that has been made."""
         result, size = self.results[name], _size(center).double()
-        allowed = self._more.atol + self._more.rtol * size
+        asked = self._tolerance.atol + self._tolerance.rtol * size
         if not center.is_floating_point():  # An index among equals, or a rounding at a half, may go any way.
-            return allowed if moved is None else torch.where(moved > 0, torch.inf, allowed)
+            return asked if moved is None else torch.where(moved > 0, torch.inf, asked)
         info = torch.finfo(result.dtype)
         epsilon, typical = max(self.epsilon, info.eps), _typical(size[ordinary := _ordinary(size)])
-        allowed += 2 * epsilon * (size + typical) if is_inexact(result) else epsilon * size
-        allowed += max(info.tiny * info.eps, min(info.tiny, _FLOAT32.tiny))  # Subnormals may be flushed.
+        # An element near 0, as of `x - y`, has the roundings of its terms. An 8-bit float is only cast to.
+        rounding = ROUNDINGS * epsilon * (size + typical) if is_inexact(result) else epsilon * size
+        # A kernel may flush a subnormal to 0.
+        underflow = max(info.tiny * info.eps, min(info.tiny, _FLOAT32.tiny))
+        allowed = asked + rounding + underflow
         if moved is None:
             return allowed
-        moved, own_error = (
-            x + _typical(x[ordinary | (size == 0)]) for x in (moved, _size(comparable(result) - center))
-        )
-        # A sum is added up in any order, in float32 at least. Its error grows as the root of its length.
-        spans = (
+
+        def with_typical(error: Tensor) -> Tensor:
+            """One element's may be small by luck."""
+            return error + _typical(error[ordinary | (size == 0)])
+
+        # Cancellation, or a steep function, magnifies the rounding of whatever comes before it.
+        sensitivity = with_typical(moved)
+        # An op that rounds at each step, as a layer norm in bfloat16 may, errs as its reference does.
+        reference_error = with_typical(_size(comparable(result) - center))
+        # The epsilon that sums are made with: that of float32, or a finer one.
+        working = min(max(epsilon, FLOAT64_EPSILON), _FLOAT32.eps)
+        # A long sum is added up in any order, and its error grows as the root of its length.
+        roundings = SHORT_SUM_ROUNDINGS + math.sqrt(self._longest_sum(result))
+        summation = working * roundings * (size + typical + sensitivity / epsilon)
+        # A small element may be what is left of terms as large as the largest, as in a running sum.
+        largest = size[ordinary].max() if ordinary.any() else 0.0
+        cancellation = CANCELLED_ROUNDINGS * working * largest
+        # A gradient's terms, as a saturated softmax's, come from results that were rounded to their dtype.
+        saved_rounding = epsilon / 2 * largest if self._tolerance.for_gradients else 0.0
+        # The whole of a smaller call's result may cancel, as a norm's gradient does over one element.
+        usual = self._tolerance.usual.get(name, 0)
+        residue = max(math.sqrt(working), epsilon) * usual if VANISHED * typical < usual else 0.0
+        measured = MARGIN * (sensitivity + reference_error)
+        return allowed + summation + cancellation + saved_rounding + residue + measured
+
+    def _longest_sum(self, result: Tensor) -> int:
+        """A guess at its terms: an argument's axis, all its axes but the first, or an element's share."""
+        lengths = (
             (*x.shape, math.prod(x.shape[1:]), x.numel() // result.numel()) for x in self._values.values()
         )
-        terms = max(map(max, spans), default=1)
-        # In float64 the reference errs as much as the op, and nothing shows by how much.
-        working = min(max(epsilon, 16 * torch.finfo(torch.double).eps), _FLOAT32.eps)
-        allowed += working * (8 + math.sqrt(terms)) * (size + typical + moved / epsilon)
-        if ordinary.any():
-            allowed += (4 * working + epsilon / 2 * self._more.for_gradients) * size[ordinary].max()
-        if 16 * typical < (usual := self._more.usual.get(name, 0)):
-            allowed += max(math.sqrt(working), epsilon) * usual
-        return allowed + 2 * (moved + own_error)
+        return max(map(max, lengths), default=1)
 
     def difference(self, results: Tensors, poison: int | None = None) -> str | None:
         """What is wrong with the first of the results that is wrong."""
@@ -176,7 +204,9 @@ class Expected:
         def is_near(center: Tensor, allowed: Tensor) -> Tensor:
             return _same(ours, center) | ((ours - center).double().abs() <= allowed)
 
-        wrong = ~is_near(theirs, self._allowed(name, theirs)) & ~(theirs.isnan() & self._more.for_gradients)
+        wrong = ~is_near(theirs, self._allowed(name, theirs)) & ~(
+            theirs.isnan() & self._tolerance.for_gradients
+        )
         if not wrong.any():
             return None
         poisoned = (

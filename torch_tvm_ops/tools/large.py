@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .calls import Call, Layout, Tensors, finish, is_lost
+from .calls import Layout, Tensors, TrialCall, finish, is_lost
 from .closeness import Expected, comparable, is_inexact
 from .fence import GUARD_BYTES, POISON, Fence
 from .relatives import MAX_VARIED, ODD, Relatives
@@ -46,19 +46,20 @@ class _Period:
     """A small call that can be repeated along one dimension."""
 
     dimension: str
-    call: Call
+    call: TrialCall
     expected: Expected
     arguments: dict[str, int]  # the axis of each that grows
     results: dict[str, int]  # the same, of those that then repeat
+    outputs: list[str]  # those of `results` that are not mutated arguments
 
     @property
     def growing(self) -> list[Tensor]:
         """The tensors that a call allocates more of. A mutated argument is among them once."""
-        outputs = [self.expected.results[name] for name in self.results if not name.startswith("argument")]
+        outputs = [self.expected.results[name] for name in self.outputs]
         return [*(self.call.values[name] for name in self.arguments), *outputs]
 
 
-def _repeats(x: Tensor, axis: int, count: int) -> Tensor:
+def _by_repeat(x: Tensor, axis: int, count: int) -> Tensor:
     """A view with the repeats along its first axis."""
     return x.unflatten(axis, (count, -1)).movedim(axis, 0)
 
@@ -88,7 +89,7 @@ class LargeCall:
                     torch.cuda.empty_cache()
         raise why
 
-    def _layouts(self, call: Call, name: str, count: int) -> dict[str, Layout] | None:
+    def _layouts(self, call: TrialCall, name: str, count: int) -> dict[str, Layout] | None:
         return self._relatives.layouts(call.sizes | {name: count * call.sizes[name]})
 
     def _period(self, name: str) -> _Period | None:
@@ -116,10 +117,11 @@ class LargeCall:
                     continue  # such as a total, which is not compared
                 if (axis := _doubled_axis(expected.results[key].shape, x.shape)) is None:
                     return None
-                if any(expected.difference({key: half}) for half in _repeats(x, axis, 2)[:alike]):
+                if any(expected.difference({key: half}) for half in _by_repeat(x, axis, 2)[:alike]):
                     return None
                 results[key] = axis
-        return _Period(name, call, expected, arguments, results) if results else None
+        outputs = [key for key in results if key not in self._trials.example.mutated_results]
+        return _Period(name, call, expected, arguments, results, outputs) if results else None
 
     def _try(self, period: _Period, budget: int) -> str | None:
         largest = max(x.numel() for x in period.growing)
@@ -158,7 +160,7 @@ class LargeCall:
         for name, x in period.call.values.items():
             placed[name] = fence.argument(name, layouts[name], x, name in self._trials.example.mutated)
             axis = period.arguments.get(name)
-            (placed[name] if axis is None else _repeats(placed[name], axis, count)).copy_(x)
+            (placed[name] if axis is None else _by_repeat(placed[name], axis, count)).copy_(x)
         finish(self._device)
         start = time.perf_counter()
         with running(fence, self._device):
@@ -170,7 +172,7 @@ class LargeCall:
 def _difference(period: _Period, results: Tensors, count: int) -> str | None:
     """Of a run of repeats, it is enough to compare the least and the greatest value at each place."""
     for name, axis in period.results.items():
-        small, repeats = period.expected.results[name], _repeats(results[name], axis, count)
+        small, repeats = period.expected.results[name], _by_repeat(results[name], axis, count)
 
         def is_wrong(run: Tensor, name: str = name, small: Tensor = small) -> bool:
             extremes = [*comparable(run).aminmax(dim=0)]

@@ -16,7 +16,7 @@ from torch_tvm_ops.errors import CallError, CompileError
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.signature import Signature
 
-from .calls import Call, Example, Function, Layout, Tensors, finish, is_lost
+from .calls import Function, GivenCall, Layout, Tensors, TrialCall, finish, is_lost
 from .resizing import INDEX_DTYPES, resized
 
 ODD = 37  # over a warp
@@ -57,10 +57,10 @@ STYLES: dict[str, Callable[[Layout], Layout]] = {
 
 
 class Relatives:
-    def __init__(self, example: Example, reference: Function) -> None:
+    def __init__(self, example: GivenCall, reference: Function) -> None:
         self._example, self._reference = example, reference
         self.sizes, self._shapes = _dimensions(example)
-        self.original = Call(example.tensors, example.layouts, self.sizes)
+        self.original = TrialCall(example.tensors, example.layouts, self.sizes)
         self.met_refusal = False  # by the op, of a call that the reference takes
         self.refused: set[tuple[Layout, ...]] = set()  # by a host function, which only running it shows
         # On CUDA a bad index ends the process's use of the GPU. On the CPU it only raises.
@@ -68,9 +68,9 @@ class Relatives:
         self._tries_cpu = has_indices and example.device.type == "cuda"
         self._tries_cpu = self._tries_cpu and self._runs({n: x.cpu() for n, x in example.tensors.items()})
 
-    def all(self) -> list[Call]:
+    def all(self) -> list[TrialCall]:
         """With the example itself, from the smallest to the largest."""
-        calls: list[Call | None] = [self.original]
+        calls: list[TrialCall | None] = [self.original]
         for name, size in list(self.sizes.items())[:MAX_VARIED]:
             calls.append(self.at(self.sizes | {name: 0}))
             calls += [self.near(self.sizes, name, target) for target in (1, ODD, LONG)]
@@ -81,16 +81,16 @@ class Relatives:
         # Together they keep any ratio that the op needs and no signature states.
         calls += [small, self.at({name: 3 * size for name, size in self.sizes.items()})]
         calls += [self.at(small.sizes, style) for style in STYLES]
-        distinct: dict[tuple[Layout, ...], Call] = {}
+        distinct: dict[tuple[Layout, ...], TrialCall] = {}
         for call in filter(None, calls):
             distinct.setdefault(call.key, call)
         return sorted(distinct.values(), key=lambda call: call.numel)
 
-    def near(self, sizes: Sizes, name: str, odd: int, style: str = "") -> Call | None:
+    def near(self, sizes: Sizes, name: str, odd: int, style: str = "") -> TrialCall | None:
         """With the dimension at `odd`, or at as few doublings of that as make a call that is accepted."""
         return self._first(({**sizes, name: odd << k} for k in range(11)), style)
 
-    def _first(self, choices: Iterable[Sizes], style: str = "") -> Call | None:
+    def _first(self, choices: Iterable[Sizes], style: str = "") -> TrialCall | None:
         return next(filter(None, (self.at(sizes, style) for sizes in choices)), None)
 
     def layouts(self, sizes: Sizes, style: str = "") -> dict[str, Layout] | None:
@@ -111,7 +111,7 @@ class Relatives:
                 layouts = styled
         return layouts
 
-    def at(self, sizes: Sizes, style: str = "") -> Call | None:
+    def at(self, sizes: Sizes, style: str = "") -> TrialCall | None:
         example = self._example
         if (layouts := self.layouts(sizes, style)) is None or tuple(layouts.values()) in self.refused:
             return None
@@ -131,7 +131,7 @@ class Relatives:
                 return None
             values[name] = layout.unbroadcast(value).expand(layout.shape)
         is_taken = self.accepts(values) and self._traces(layouts)
-        return Call(values, layouts, dict(sizes), style) if is_taken else None
+        return TrialCall(values, layouts, dict(sizes), style) if is_taken else None
 
     def accepts(self, values: Tensors) -> bool:
         """Whether the reference does."""
@@ -177,7 +177,7 @@ class Relatives:
             )
         return False
 
-    def smaller(self, call: Call, fails: Callable[[Call], bool]) -> Iterator[Call]:
+    def smaller(self, call: TrialCall, fails: Callable[[TrialCall], bool]) -> Iterator[TrialCall]:
         """Ever smaller calls that fail too. Each dimension is tried at 1, and then bisected."""
         if call.style and (plain := self.at(call.sizes)) and fails(plain):
             yield (call := plain)
@@ -194,7 +194,7 @@ class Relatives:
                 size = (low + call.sizes[name]) // 2
 
 
-def _dimensions(example: Example) -> tuple[dict[str, int], Callable[[Sizes], dict[str, list[int]]]]:
+def _dimensions(example: GivenCall) -> tuple[dict[str, int], Callable[[Sizes], dict[str, list[int]]]]:
     """The example's sizes by dimension, and a function from other sizes to each tensor's shape."""
     tensors, binding = example.tensors, example.binding
     if binding is None or not isinstance(example.op.signature, Signature):

@@ -57,9 +57,9 @@ def _fitted(
         new = torch.where(new > 0, new * bound // (highest + 1), new)
     # A scatter whose indices repeat has no one right result.
     for start in dict.fromkeys((0, max(old.dim() - 1, 0))):
-        if _repeats(old.flatten(start)):
+        if _has_duplicates(old.flatten(start)):
             continue
-        if not _repeats(rows := new.flatten(start)):
+        if not _has_duplicates(rows := new.flatten(start)):
             break
         if rows.shape[-1] > bound:
             return None
@@ -69,6 +69,6 @@ def _fitted(
     return new
 
 
-def _repeats(rows: Tensor) -> bool:
+def _has_duplicates(rows: Tensor) -> bool:
     ordered = rows.sort().values
     return bool(((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any())

@@ -11,21 +11,24 @@ from torch import Tensor
 
 from torch_tvm_ops.builder import recipe
 from torch_tvm_ops.errors import CallError
+from torch_tvm_ops.pytorch import missing_gradient
 
-from .calls import Call, Example, Function, Layout, Tensors, finish, is_lost
+from .calls import Function, GivenCall, Layout, Tensors, TrialCall, finish, is_lost
 from .closeness import Expected, Tolerance, is_inexact, seed
 from .fence import POISON, Fence, bytes_of
 
 SECOND_POISON = 0x5A  # for integers, among which the first may be the right answer
 # How runtime/extensions.h marks what a host function throws.
 _THROWN = re.compile(r"(?:\(|\n\s+)in [\w:]+\(| threw: \S")
+# What a backward that is missing raises, from after the op's name up to the reason.
+_NO_GRADIENT = missing_gradient.message("").partition(":")[0]
 
 
 class _Backward(NamedTuple):
     """A forward with its backward, as one function whose results include the gradients."""
 
     op: Function
-    call: Call
+    call: TrialCall
     expected: Expected
 
 
@@ -73,11 +76,11 @@ def running(fence: Fence, device: torch.device) -> Iterator[None]:
 
 
 class Trials:
-    def __init__(self, example: Example, reference: Callable[..., Any], more: Tolerance) -> None:
-        self.example, self.more = example, more
+    def __init__(self, example: GivenCall, reference: Callable[..., Any], tolerance: Tolerance) -> None:
+        self.example, self.tolerance = example, tolerance
         self._usual: dict[str, float] = {}
         self.op, self.reference = example.function(example.op), example.function(reference)
-        self.notes: dict[str, None] = {}  # what is not covered
+        self.skipped: list[str] = []  # what is not covered, and why
         # Unless the examples say which gradients matter, they are those that the op turns out to have.
         self._insists = bool(example.requiring_grad)
         self.wanted = example.requiring_grad or [n for n, x in example.tensors.items() if is_inexact(x)]
@@ -85,21 +88,26 @@ class Trials:
         if example.schema.mutates:
             self._give_up("gradients, as an op that mutates has none")
         self.on_example = self.expected(example.tensors)  # The reference must take the example.
-        backward = self._backward(Call(example.tensors, example.layouts), self.on_example.results)
+        backward = self._backward(TrialCall(example.tensors, example.layouts), self.on_example.results)
         self._usual = (backward.expected if backward else self.on_example).sizes
+
+    def skip(self, note: str) -> None:
+        """Records, once, something that the check does not cover."""
+        if note not in self.skipped:
+            self.skipped.append(note)
 
     def _give_up(self, note: str) -> None:
         self.wanted = []
-        self.notes[note] = None
+        self.skip(note)
 
     def expected(self, values: Tensors, with_backward: Function | None = None) -> Expected:
         is_smaller = any(values[name].numel() < x.numel() for name, x in self.example.tensors.items())
         tolerance = replace(
-            self.more, usual=self._usual if is_smaller else {}, for_gradients=bool(with_backward)
+            self.tolerance, usual=self._usual if is_smaller else {}, for_gradients=bool(with_backward)
         )
         return Expected(with_backward or self.reference, values, self.example.device, tolerance)
 
-    def problem(self, call: Call) -> str | None:
+    def problem(self, call: TrialCall) -> str | None:
         """What is wrong with the op for this call. Raises CallError or Refused if it is not taken."""
         expected = self.expected(call.values)
         if problem := self._compare(self.op, call, expected):
@@ -111,7 +119,7 @@ class Trials:
             self._give_up(f"gradients, as {error}")
         return f"with a backward, {problem}" if problem else None
 
-    def place(self, fence: Fence, call: Call) -> Tensors:
+    def place(self, fence: Fence, call: TrialCall) -> Tensors:
         placed = {}
         for name, x in call.values.items():
             layout = call.layouts[name]
@@ -119,7 +127,7 @@ class Trials:
             layout.unbroadcast(placed[name]).copy_(layout.unbroadcast(x))
         return placed
 
-    def _compare(self, op: Function, call: Call, expected: Expected, poison: int = POISON) -> str | None:
+    def _compare(self, op: Function, call: TrialCall, expected: Expected, poison: int = POISON) -> str | None:
         placed = self.place(fence := Fence(poison), call)
         try:
             with running(fence, self.example.device):
@@ -147,7 +155,7 @@ class Trials:
             return self._compare(op, call, expected, SECOND_POISON)
         return None
 
-    def _backward(self, call: Call, outputs: Tensors) -> _Backward | None:
+    def _backward(self, call: TrialCall, outputs: Tensors) -> _Backward | None:
         """Each output's gradient is one more argument, so that it is fenced and nudged like the others."""
         generator = torch.Generator().manual_seed(2)
         seeds = {
@@ -168,7 +176,7 @@ class Trials:
             try:
                 results, grads = _differentiate(self.op, tensors, self.wanted, followed)
             except RuntimeError as error:
-                if not self._insists and " has no gradient" in str(error):
+                if not self._insists and _NO_GRADIENT in str(error):
                     raise _NoGradient(str(error)) from None
                 raise
             for name, grad in grads.items():
@@ -181,14 +189,14 @@ class Trials:
         except Exception as error:
             if is_lost(self.example.device) or (self._insists and call.values is self.example.tensors):
                 raise
-            self.notes[f"gradients where the reference's backward raises {type(error).__name__}"] = None
+            self.skip(f"gradients where the reference's backward raises {type(error).__name__}")
             return None
         if not followed:
             return None
         # Autograd may hand a backward its gradients in any layout.
         orders = {name: range(x.dim())[:: -1 if call.style else 1] for name, x in seeds.items()}
         layouts = call.layouts | {name: Layout.dense(x.shape, orders[name]) for name, x in seeds.items()}
-        return _Backward(op, Call(call.values | seeds, layouts), expected)
+        return _Backward(op, TrialCall(call.values | seeds, layouts), expected)
 
 
 def _seed_name(output: str) -> str:
