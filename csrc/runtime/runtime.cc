@@ -1,4 +1,5 @@
 // All of the runtime but its autograd node, and the C functions through which builder/runtime.py drives it.
+#include <torch/csrc/stable/c/shim.h>
 #include <torch/library.h>
 
 #include "attention.h"
@@ -87,6 +88,8 @@ void* tto_install(tto::Signature* signature, const char* description, const char
     TORCH_CHECK(version && *version <= TTO_ABI_VERSION, path, " was built by a newer torch-tvm-ops");
     *static_cast<TtoServices*>(dlsym(library, "tto_services")) = tto::kServices;
     if (void* more = dlsym(library, "tto_torch_services")) *static_cast<TtoTorchServices*>(more) = {tto::call_extension};
+    if (void* threads = dlsym(library, "tto_parallel_for"))
+      *static_cast<decltype(&torch_parallel_for)*>(threads) = torch_parallel_for;
     tto::Tokens tokens(description);
     auto* variant = new tto::Variant(tokens);
     variant->entry = reinterpret_cast<TVMFFISafeCallType>(dlsym(library, "tto_main"));

@@ -69,7 +69,7 @@ def test_it_says_why_a_faster_way_was_not_taken(function, shape, label, reason, 
 
 def test_calls_and_temporaries_on_the_cpu(name):
     op = define(name, lambda x: R.exp(R.matmul(R.permute_dims(x), x)), ROWS)
-    text = op.build(torch.ones(3, 5)).explain()
+    text = op.build(torch.ones(30, 5)).explain()
     assert re.findall(r"^  \d\. (\w+ [\w:]+)", text, re.MULTILINE) == ["call aten::matmul", "run tto_loops_0"]
     assert lines(text, "reads") == ["a view of x0, x0"] and lines(text, "fused") == ["R.exp"]
     (temporary,) = lines(text, "gives")

@@ -70,8 +70,7 @@ def _assemble(
 ) -> Program:
     checks.after("the front end or the gradient", verify, graph)
     stored = inline(graph, case, copied)
-    if case.target.is_cuda:
-        send_products_to_aten(stored, graph, case)
+    send_products_to_aten(stored, graph, case)
     checks.after("inlining", checks.verify_stored, stored)
     homes: dict[Tensor, Tensor] = {
         t: graph.inputs[n]
@@ -139,7 +138,7 @@ def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> str
     module = tvm.IRModule({name: kernel.function(name) for name, kernel in distinct.items()})
     target = program.case.target
     if not target.is_cuda:
-        code, text = backends.host_object(module)
+        code, text = backends.host_object(module, target)
         program.objects.append(code)
         program.sources.append(text)
         program.include("kernels/numerics.h")

@@ -21,12 +21,12 @@ from .schedules import (
     quantised_product,
     row_reduction,
     scan,
-    serial,
     short_reduction,
     stencil,
     tiled_product,
     transpose,
 )
+from .schedules.cpu import across_rows, along_rows, cache_tiles, vector_loops
 
 
 class Rule(Protocol):
@@ -56,7 +56,7 @@ CUDA_RULES: list[Rule] = [
     row_reduction,
     long_reduction,
 ]
-CPU_RULES: list[Rule] = [serial]
+CPU_RULES: list[Rule] = [cache_tiles, vector_loops, along_rows, across_rows]
 
 
 def objection(context: Context, group: Group) -> str | None:

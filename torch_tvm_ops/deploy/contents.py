@@ -17,7 +17,7 @@ from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES, is_float
 from torch_tvm_ops.spec.form import Form
 from torch_tvm_ops.spec.signature import Signature
-from torch_tvm_ops.spec.target import Target
+from torch_tvm_ops.spec.target import CPU
 
 from .prebuilt import Held, Prebuilt, PrebuiltFamily, contradict
 from .stored import StoredOp, StoredTracedOp, StoredVariant
@@ -54,7 +54,7 @@ class Contents:
             example.signature.loosened
         ):  # A bundle has only the declared signature, for which calls are copied.
             example = definition.bind([*example.arguments.values()])
-            build = Compiled.of(definition, Case(example, Target(build.arch)))
+            build = Compiled.of(definition, Case(example, build.target))
         member = definition.member([*example.arguments.values()])
         signature = member.signature
         floats = tuple(name for name, t in signature.inputs.items() if is_float(example.dtype(t)))
@@ -74,7 +74,7 @@ class Contents:
             try:
                 derived = registration.of(backward._definition.name).current
                 binding = derived.bind([*example.arguments.values(), *outputs])
-                self._store(Compiled.of(derived, Case(binding, Target(build.arch))), stored.backward)
+                self._store(Compiled.of(derived, Case(binding, build.target)), stored.backward)
             except NoGradient:
                 pass
 
@@ -86,7 +86,7 @@ class Contents:
             return
         stored, example = self._traced_entry(definition), build.example
         self._store(build, stored.traces.setdefault(example.signature, []))
-        signature, target = example.signature, Target(build.arch)
+        signature, target = example.signature, build.target
         floats = [name for name, t in signature.inputs.items() if is_float(t.dtype) or "complex" in t.dtype]
         if definition.derived_from or definition.schema.mutates or definition.has_own_backward or not floats:
             return
@@ -140,14 +140,16 @@ class Contents:
         return stored
 
     def _store(self, build: Compiled, variants: list[StoredVariant]) -> None:
-        """The build's own variant, the general one, and the ops that they call."""
+        """The build's own variant, the general one, and the ops that they call. For a CPU, also a general
+        one that needs none of its newer instructions."""
         definition, variant = build.definition, build.variant
-        target = Target(build.arch)
+        target = build.target
         if not variant.library.exists():  # The cache has been pruned since.
             variant = definition.recipe.obtain(Case(build.example, target, variant.facts.general))
         found = [variant]
         try:
-            found.append(definition.recipe.obtain(Case(build.example, target, general=True)))
+            for each in dict.fromkeys([target, target if target.is_cuda else CPU]):
+                found.append(definition.recipe.obtain(Case(build.example, each, general=True)))
         except (CompileError, CallError) as error:  # such as a kernel that needs aligned strides
             if isinstance(error.__cause__, OSError):
                 raise

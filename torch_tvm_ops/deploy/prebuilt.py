@@ -15,7 +15,7 @@ from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.form import Form
 from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.signature import Signature
-from torch_tvm_ops.spec.target import Target
+from torch_tvm_ops.spec.target import CPU, CPUS, Target
 
 from .stored import StoredOp, StoredTracedOp, StoredVariant
 
@@ -94,9 +94,12 @@ class Prebuilt(Recipe):
         usable = (
             Variant(files.path(v.library), files.path(v.source), v.facts)
             for v, files in self.variants
-            if _runs_on(Target(v.facts.arch), case.target)
+            if Target(v.facts.arch).runs_on(case.target)
         )
-        return sorted(usable, key=lambda variant: variant.facts.general)
+        return sorted(
+            usable,
+            key=lambda v: (v.facts.arch == CPU.arch, v.facts.arch != case.target.arch, v.facts.general),
+        )
 
     def obtain(self, case: Case) -> Variant:
         for variant in self.ready(case):
@@ -104,14 +107,19 @@ class Prebuilt(Recipe):
                 return variant
         # A general variant stands for the others of its kind. Where there is none, their guards matter.
         known = [variant.facts for variant, _ in self.variants]
+        usable = {
+            arch for arch in CPUS if Target(arch).runs_on(case.target)
+        }  # Only another needs its full name.
+        known = [replace(facts, arch=CPU.arch) if facts.arch in usable else facts for facts in known]
         covered = {_describe(vars(facts), []) for facts in known if facts.general}
         stored = dict.fromkeys(
             _describe(vars(facts), facts.guards)
             for facts in known
             if facts.general or _describe(vars(facts), []) not in covered
         )
+        wanted = identity(case) | {"arch": case.target.kind}
         raise case.refuse(
-            f"its bundle has no variant for {_describe(identity(case), [])} at these sizes. It has: "
+            f"its bundle has no variant for {_describe(wanted, [])} at these sizes. It has: "
             f"{'; '.join(stored)}. Save it again with a build for a call like this one"
         )
 
@@ -178,14 +186,6 @@ class PrebuiltTraces(Traces):
 
     def forget(self) -> None:
         """What it opened is part of its code."""
-
-
-def _runs_on(built: Target, actual: Target) -> bool:
-    """Before Hopper, machine code runs on later chips of its generation."""
-    is_sibling = (
-        built.capability // 10 == actual.capability // 10 and built.capability <= actual.capability < 90
-    )
-    return built == actual or is_sibling
 
 
 def _describe(facts: dict[str, object], guards: list[str]) -> str:

@@ -12,6 +12,7 @@ from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.binding import Binding, bind, complete
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
+from torch_tvm_ops.spec.target import Target
 
 from . import registration
 from .definition import Definition
@@ -49,7 +50,13 @@ class Compiled:
 
     @property
     def arch(self) -> str:
-        return self.variant.facts.arch
+        """Such as "sm_90", or "cpu"."""
+        return self.target.kind
+
+    @property
+    def target(self) -> Target:
+        """Its `arch` also names a CPU's instruction set, as "cpu_avx2" does."""
+        return Target(self.variant.facts.arch)
 
     def explain(self) -> str:
         """Text for a person: which calls this build serves, what one does, and why it is not faster.
@@ -70,7 +77,8 @@ class Compiled:
         except FileNotFoundError:
             account = "No more is known: a bundle does not keep how its builds were made."
         sections = [
-            f"{example.name}{signature}\n{kind} for {self.arch}" + (f", shown with {given}" if given else ""),
+            f"{example.name}{signature}\n{kind} for {self.target.arch}"
+            + (f", shown with {given}" if given else ""),
             explanation.section("Guards (a call that fails one needs another build)", guards),
             account,
         ]

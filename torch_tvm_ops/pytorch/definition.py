@@ -104,7 +104,7 @@ class Definition(Declaration):
     def case_of(self, binding: Binding, target: Target) -> tuple[Case, bool]:
         """What to build for a call, and whether arguments that are not dense will be copied for it."""
         case = Case(binding, target, can_run=self.can_run(binding, target))
-        if target.is_cuda and self.recipe.takes_strides(twin := replace(case, binding=loosened(binding))):
+        if self.recipe.takes_strides(twin := replace(case, binding=loosened(binding))):
             return twin, False
         return case, True
 

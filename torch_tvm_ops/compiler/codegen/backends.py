@@ -9,9 +9,14 @@ import tvm
 import tvm_ffi
 
 from torch_tvm_ops.builder import tvm_patches
-from torch_tvm_ops.spec.target import Target
+from torch_tvm_ops.spec.target import CPU, Target
 
 from .values import extern
+
+_INSTRUCTION_SETS: dict[str, dict[str, object]] = {
+    "cpu_avx2": {"mcpu": "x86-64-v3"},
+    "cpu_avx512": {"mcpu": "x86-64-v4", "mattr": ["-prefer-256-bit"]},
+}
 
 
 def tvm_target(target: Target) -> tvm.target.Target:
@@ -47,9 +52,10 @@ def cuda_source(module: tvm.IRModule, target: Target) -> str:
     return captured[-1] if captured else str(built.inspect_source())  # With no driver, nothing is compiled.
 
 
-def host_object(module: tvm.IRModule) -> tuple[bytes, str]:
+def host_object(module: tvm.IRModule, target: Target = CPU) -> tuple[bytes, str]:
     """Machine code for this machine's kind of CPU, and its LLVM text."""
-    built = tvm_ffi.get_global_func("target.build.llvm")(module, tvm.target.Target("llvm"))
+    described = tvm.target.Target({"kind": "llvm", **_INSTRUCTION_SETS.get(target.arch, {})})
+    built = tvm_ffi.get_global_func("target.build.llvm")(module, described)
     with tempfile.TemporaryDirectory(prefix="tto-") as folder:
         path = Path(folder) / "host.o"
         built.write_to_file(str(path))

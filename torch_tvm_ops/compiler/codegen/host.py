@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torch_tvm_ops.builder.explanation import Action
+from torch_tvm_ops.builder import explanation
+from torch_tvm_ops.builder.explanation import Action, Detail
 from torch_tvm_ops.builder.program import Launch, Program, c_any, c_double, c_string
 from torch_tvm_ops.compiler.ir import index
 from torch_tvm_ops.compiler.ir.node import INDEX, Node
@@ -30,6 +31,7 @@ from torch_tvm_ops.spec import dtypes, expr, reals
 from torch_tvm_ops.spec.dtypes import DTYPES
 
 from .account import Account
+from .context import shown
 from .kernel import Kernel, OwnLaunch
 from .values import Parameter
 
@@ -155,9 +157,34 @@ class Host:
             launch = Launch(grid, block, cluster=cluster, about=about)
             self._program.launch(self._image, name, launch, parameters)
             return
+        if kernel.span:
+            self._share(name, kernel, parameters, about)
+            return
         self._program.actions.append(Action(f"run {name}, on one thread", about))
         self._program.declarations.append(f"int {name}({', '.join(t for t, _ in parameters) or 'void'});")
         self._emit(f"TTO_TRY({name}({', '.join(value for _, value in parameters)}));")
+
+    def _share(
+        self, name: str, kernel: Kernel, parameters: list[tuple[str, str]], about: list[Detail]
+    ) -> None:
+        """Among torch's threads, which are passed the parameters as one struct."""
+        program, types = self._program, [ctype for ctype, _ in parameters]
+        program.include("threads.h")
+        fields = "".join(f"{ctype} p{i}; " for i, ctype in enumerate(types))
+        given = "".join(f"((const {name}_arguments*)all)->p{i}, " for i in range(len(types)))
+        declaration = (
+            f"int {name}({''.join(f'{ctype}, ' for ctype in types)}int64_t, int64_t);\n"
+            f"typedef struct {{ {fields}}} {name}_arguments;\n"
+            f"static int {name}_tasks(const void* all, int64_t begin, int64_t end) {{\n"
+            f"  return {name}({given}begin, end);\n}}"
+        )
+        program.declarations += [declaration] * (declaration not in program.declarations)
+        count, grain = map(self._integer, (kernel.grid, kernel.block))
+        values = ", ".join(value for _, value in parameters)
+        self._emit(f"TTO_TRY(tto_share({name}_tasks, &({name}_arguments){{{values}}}, {count}, {grain}));")
+        least = explanation.shown_value(index.to_expr(kernel.block))
+        tasks = f"{shown(kernel.grid)}, of which a thread takes at least {least}"
+        program.actions.append(Action(f"run {name}", [*about, ("tasks", tasks)]))
 
     def _call(self, call: Call) -> None:
         if isinstance(call.target, OwnLaunch):

@@ -19,6 +19,8 @@ from torch_tvm_ops.spec import dtypes
 from .context import Choice, Context
 from .values import Shared, Values, extern, number, storage_dtype, vector_format
 
+THREAD_WORK = 2**17  # instructions, below which waking another of the CPU's threads costs more than it saves
+
 
 class Variable:
     """A register that changes, such as an accumulator."""
@@ -46,6 +48,9 @@ class Kernel(Values):
         self.original: Kernel | None = None  # of one that only repeats it on other tensors
         self.headers: set[str] = set()  # those of csrc/kernels that it needs besides collectives.cuh
         self.grid = self.block = self.cluster = index.ONE
+        self.span: list[
+            Any
+        ] = []  # On the CPU, the first and last of a thread's tasks, if threads share them.
         self._threads: list[tuple[Any, int]] = []
 
     def launch(self, grid: Index, block: Index, max_block: int = 1024) -> tuple[Node, Node]:
@@ -58,6 +63,11 @@ class Kernel(Values):
             self._threads.append((tirx.IterVar(ir.Range(0, extent), variable, 1, tag), extent))
             self.known[axis] = self.let(tirx.Cast(self.word, variable), "i")
         return numbers
+
+    def share(self, tasks: Index, work: Index) -> None:
+        """On the CPU: has torch's threads share so many tasks, of so many instructions each."""
+        self.grid, self.block = index.of(tasks), index.ceildiv(THREAD_WORK, index.maximum(work, 1))
+        self.span = [ir.Var("begin", "int64"), ir.Var("end", "int64")]
 
     def capture(self, value: Any, dtype: str) -> Node:
         """A node for what a TIR expression gives at this point."""
@@ -115,7 +125,7 @@ class Kernel(Values):
 
     def require(self, condition: Node, message: str) -> None:
         if not self.on_gpu:
-            self._fail_if(self.value(scalar.negation(condition)), index.TRUE, "RuntimeError", message)
+            self.fail_if(self.value(scalar.negation(condition)), index.TRUE, "RuntimeError", message)
             return
         with self.when(scalar.negation(condition)):
             self.do("printf", ir.StringImm("%s"), ir.StringImm(re.sub(r"[^\w ,.:<>=+*/()-]", " ", message)))
@@ -195,7 +205,7 @@ class Kernel(Values):
 
     def function(self, name: str) -> Any:
         declarations = [tirx.DeclBuffer(self.buffers[t], data=p) for t, p in self.pointers.items()]
-        parameters = [*self.pointers.values(), *self.parameters.values()]
+        parameters = [*self.pointers.values(), *self.parameters.values(), *self.span]
         attributes = {"global_symbol": name, "tirx.noalias": True}
         if not self.on_gpu:
             body = _sequence([*declarations, *self.statements, tirx.Return(number(0, "int32"))])

@@ -7,7 +7,8 @@ from torch_tvm_ops.compiler.ir import index, scalar
 from torch_tvm_ops.compiler.ir.index import TRUE, ZERO
 from torch_tvm_ops.compiler.ir.kinds import PER_ROW, PER_ROW_UNDONE, Reduction
 from torch_tvm_ops.compiler.ir.node import Node, find, rewrite, substitute, walk
-from torch_tvm_ops.compiler.ir.tensor import Tensor
+from torch_tvm_ops.compiler.ir.tensor import Tensor, positions
+from torch_tvm_ops.compiler.passes.contractions import extent_of, unfolded
 from torch_tvm_ops.compiler.passes.fusion import Group, Step, accumulator_dtype
 from torch_tvm_ops.spec.dtypes import DTYPES
 
@@ -142,6 +143,21 @@ def accesses(group: Group) -> list[tuple[Tensor, Node, Node]]:
     """(tensor, offset, mask) for each read and each write."""
     reads = [(read.attr, read.args[0], read.args[1]) for read in group.reads()]
     return reads + [(step.tensor, step.offset, TRUE) for step in group.steps if step.is_stored]
+
+
+def coalesced(group: Group, axes: Sequence[Node]) -> tuple[Group, list[Node]]:
+    """The axes but for those of extent 1, with neighbours merged where no access minds."""
+
+    def divisions(candidate: Group) -> int:
+        nodes = walk(*(node for step in candidate.steps for node in (step.value, step.offset)))
+        return sum(node.op in ("div", "mod") for node in nodes)
+
+    kept = [axis for axis in positions(axes) if axis.op == "axis"]
+    for position in reversed(range(1, len(kept))):
+        merged = index.axis(extent_of(pair := kept[position - 1 : position + 1]))
+        if divisions(candidate := group.substituted(unfolded(pair, merged))) <= divisions(group):
+            group, kept[position - 1 : position + 1] = candidate, [merged]
+    return group, kept
 
 
 def is_unit_stride(offset: Node, axis: Node) -> bool:

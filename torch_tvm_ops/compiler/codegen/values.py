@@ -33,6 +33,8 @@ _LOGICAL["xor"] = lambda a, b: tirx.And(tirx.Or(a, b), tirx.Not(tirx.And(a, b)))
 # 20 ms. Past this many in a kernel, the rest call one shared copy, from numerics.h.
 _BULKY = ("sinf", "cosf", "tanf")
 MAX_BULKY_COPIES = 32
+OUT_OF_BOUNDS = ("IndexError", "an index is out of bounds")
+DIVISION_BY_ZERO = ("ValueError", "integer division by zero")
 
 
 @dataclass(frozen=True)
@@ -359,7 +361,7 @@ class Values:
         bits = self.let(self.encoded(node.args[0]))
         return self.decoded(tirx.reinterpret(storage_dtype(node.dtype), bits), node.dtype)
 
-    def _fail_if(self, condition: Any, mask: Node, kind: str, message: str) -> None:
+    def fail_if(self, condition: Any, mask: Node, kind: str, message: str) -> None:
         failed = tirx.And(self.value(mask), condition)
         if self.on_gpu:
             stop = tirx.Evaluate(extern("int32", "tto::index_out_of_bounds"))
@@ -372,14 +374,14 @@ class Values:
     def _checked(self, node: Node) -> Any:
         position, size, mask = node.args
         value, limit = (tirx.Cast("uint64", self.value(arg)) for arg in (position, size))
-        self._fail_if(tirx.GE(value, limit), mask, "IndexError", "an index is out of bounds")
+        self.fail_if(tirx.GE(value, limit), mask, *OUT_OF_BOUNDS)
         return tirx.Cast(self.word, self.value(position))
 
     def _nonzero(self, node: Node) -> Any:
         value = self.value(node.args[0])
         is_zero = self.let(tirx.EQ(value, number(0, node.dtype)))
         if not self.on_gpu:
-            self._fail_if(is_zero, node.args[1], "ValueError", "integer division by zero")
+            self.fail_if(is_zero, node.args[1], *DIVISION_BY_ZERO)
         return tirx.Select(is_zero, number(1, node.dtype), value)
 
     def _read(self, node: Node) -> Any:

@@ -8,7 +8,7 @@ from torch_tvm_ops.compiler.ir.index import ONE
 from torch_tvm_ops.compiler.ir.node import Node, find, walk
 from torch_tvm_ops.compiler.ir.scalar import apply, cast
 from torch_tvm_ops.compiler.ir.tensor import Call, Map, Tensor, compute, reachable, reduce
-from torch_tvm_ops.compiler.passes.contractions import FEW_ROWS, is_at_most, is_quantised
+from torch_tvm_ops.compiler.passes.contractions import has_few_rows, is_quantised
 from torch_tvm_ops.compiler.passes.derivatives import computed_as
 from torch_tvm_ops.compiler.passes.windows import is_tiny
 from torch_tvm_ops.spec import dtypes
@@ -47,12 +47,12 @@ def product_as_loops(a: Tensor, b: Tensor) -> Tensor:
 
 def is_faster_as_loops(sizes: Sizes, a: Tensor, b: Tensor) -> bool:
     """Tiny matrices, and a few rows against quantised weights, are faster so than through ATen."""
-    if (case := sizes.gpu_case) is None or a.dtype not in ATEN_DTYPES:
+    if (case := sizes.case) is None or a.dtype not in ATEN_DTYPES:
         return False
     rows, columns = index.product(a.shape[:-1]) if len(b.shape) == 2 else a.shape[-2], b.shape[-1]
     return (
-        (_is_decoded(b) and is_at_most(case, rows, FEW_ROWS))
-        or (_is_decoded(a) and is_at_most(case, columns, FEW_ROWS))
+        (_is_decoded(b) and has_few_rows(case, rows))
+        or (_is_decoded(a) and has_few_rows(case, columns))
         or is_tiny(case, rows, columns, a.shape[-1])
     )
 

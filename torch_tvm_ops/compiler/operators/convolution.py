@@ -63,7 +63,7 @@ def depthwise(x: Tensor, weight: Tensor, shape: Sequence[Node], windows: Sequenc
 
 
 def is_small_and_depthwise(sizes: Sizes, x: Tensor, weight: Tensor, groups: index.Index) -> bool:
-    if (case := sizes.gpu_case) is None:
+    if (case := sizes.case) is None:
         return False
     return (
         case.holds(

@@ -41,7 +41,7 @@ def _decoded(code: Node, dtype: str) -> Node:
 def suits(sizes: Sizes, x: Tensor, ranks: int, dim: int) -> bool:
     is_last = bool(x.shape) and dim in (-1, len(x.shape) - 1)
     is_small = 0 < ranks <= MAX_RANKS and is_last and dtypes.DTYPES[x.dtype].size <= 4
-    return is_small and (case := sizes.gpu_case) is not None and is_at_most(case, x.shape[-1], MAX_LENGTH)
+    return is_small and (case := sizes.case) is not None and is_at_most(case, x.shape[-1], MAX_LENGTH)
 
 
 def top(sizes: Sizes, x: Tensor, ranks: int, largest: bool) -> tuple[Tensor, Tensor]:

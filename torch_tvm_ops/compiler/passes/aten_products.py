@@ -1,4 +1,4 @@
-"""Sends the dense float products among a graph's loops to ATen, and so to cuBLAS.
+"""Sends the dense float products among a graph's loops to ATen, and so to cuBLAS or the CPU's BLAS.
 
     t[i, j] = sum(float32(a[i, k]) * float32(b[j, k]) for k)
     y[i, j] = float16(t[i, j] + float32(bias[j]))             becomes      y = addmm(bias, a, b.T)
@@ -34,7 +34,7 @@ def send_products_to_aten(stored: Stored, graph: Graph, case: Case) -> None:
         if found and found.rows and not found.against_weights(case):
             every, scale = _unscaled(definition.value)
             if operands := _operands(every, found):
-                _Product(stored, tensor, definition, found).call(*operands, scale)
+                _Product(stored, tensor, definition, found).call(*operands, scale, case.target.is_cuda)
     tidy(stored, graph)
 
 
@@ -84,8 +84,10 @@ class _Product:
         self._batch = [found.batch] if found.batch else []
         self._readers = [other for other in stored.order if tensor in stored.sources(other)]
 
-    def call(self, left: Node, right: Node, scale: Node) -> None:
+    def call(self, left: Node, right: Node, scale: Node, on_gpu: bool) -> None:
         found, stored, tensor = self._found, self._stored, self._tensor
+        if not on_gpu and left.dtype != tensor.dtype and not self._is_rounded(self._reads(), left.dtype):
+            left, right = (scalar.cast(side, tensor.dtype) for side in (left, right))  # It has no `mm.dtype`.
         arguments = [
             self._matrix(left, found.rows, found.inner),
             self._matrix(right, found.inner, found.columns),

@@ -16,8 +16,6 @@ from torch_tvm_ops.compiler.ir.tensor import Computed, Reduce, positions
 from torch_tvm_ops.spec import dtypes, expr
 from torch_tvm_ops.spec.case import Case
 
-# With more rows than this, it is faster to decode quantised weights into memory once, for cuBLAS.
-FEW_ROWS = 128
 HALVES = ("float16", "bfloat16")
 
 Axes = tuple[Node, ...]
@@ -47,6 +45,11 @@ def factors(term: Node) -> list[Node]:
 
 def _flattened(node: Node) -> list[Node]:
     return [factor for arg in node.args for factor in _flattened(arg)] if node.op == "mul" else [node]
+
+
+def has_few_rows(case: Case, rows: Node) -> bool:
+    """With more, it is faster to decode quantised weights into memory once, for ATen."""
+    return is_at_most(case, rows, 128 if case.target.is_cuda else 8)
 
 
 def is_at_most(case: Case, size: Node, limit: int) -> bool:
@@ -95,6 +98,6 @@ class Contraction:
             weights = [
                 read for read in self.reads if read.varies_with(*turned.columns) and is_quantised(read.dtype)
             ]
-            if weights and is_at_most(case, extent_of(turned.rows), FEW_ROWS):
+            if weights and has_few_rows(case, extent_of(turned.rows)):
                 return turned
         return None

@@ -185,10 +185,10 @@ def _domain(definition: Computed) -> Group:
     """A group with no steps yet, which ranges over what `definition` does."""
     if isinstance(definition, Map):
         return Group(definition.axes)
-    return Group(tuple(index.axis(_size(axes)) for axes in _split_axes(definition)), leader=definition)
+    return Group(tuple(index.axis(_size(axes)) for axes in split_axes(definition)), leader=definition)
 
 
-def _split_axes(definition: Computed) -> tuple[Sequence[Node], Sequence[Node]]:
+def split_axes(definition: Computed) -> tuple[Sequence[Node], Sequence[Node]]:
     """The axes that make up the rows, and those along a row."""
     if isinstance(definition, Scan):
         along = definition.axes[definition.along]
@@ -207,7 +207,7 @@ def _placements(group: Group, tensor: Tensor, definition: Computed) -> list[Step
     a group of b * n rows by d columns, y[b, n, d] is an "element" at row * d + column, m[b, n] is a
     "row" at row, and a sum over b and n, of shape [d], is a "column".
     """
-    outer, inner = _split_axes(definition)
+    outer, inner = split_axes(definition)
     options: list[tuple[Role, list[tuple[Sequence[Node], Node]]]] = []
     at, extents = positions(group.axes), group.extents
     if isinstance(definition, Map):

@@ -56,7 +56,7 @@ def read(tensor: Tensor, offset: Node, mask: Node = TRUE) -> Node:
 
 
 def inline(graph: Graph, case: Case | None = None, copied: Set[Tensor] = frozenset()) -> Stored:
-    """With a case for the GPU, short windows and tiny products are written out, and so may be folded too.
+    """With a case, short windows and tiny products are written out, and so may be folded too.
     Kernels read a dense copy of each tensor in `copied`. In the graph, it only sets Results' `layout`."""
     stored = Stored()
     for name, tensor in graph.outputs.items():
@@ -80,7 +80,7 @@ def inline(graph: Graph, case: Case | None = None, copied: Set[Tensor] = frozens
         if not isinstance(tensor, Computed):
             continue
         definition = folder.define(tensor)
-        if case and case.target.is_cuda and isinstance(tensor, Reduce) and isinstance(definition, Reduce):
+        if case and isinstance(tensor, Reduce) and isinstance(definition, Reduce):
             definition = written_out(case, tensor, definition) or definition
         if storage.may_be_view(tensor) and (view := as_view(definition)):
             stored.views[tensor], folder.folded[tensor] = view, definition

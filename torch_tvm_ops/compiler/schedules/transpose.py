@@ -10,13 +10,13 @@ from torch_tvm_ops.compiler.codegen.lanes import (
     VECTOR_BYTES,
     Lanes,
     accesses,
+    coalesced,
     new_lane,
     note_narrow_accesses,
     start_loads,
 )
 from torch_tvm_ops.compiler.ir import index, scalar
 from torch_tvm_ops.compiler.ir.node import Node, find, substitute
-from torch_tvm_ops.compiler.ir.tensor import positions
 from torch_tvm_ops.compiler.passes.fusion import Group
 from torch_tvm_ops.compiler.passes.inlining import read
 from torch_tvm_ops.spec.dtypes import DTYPES
@@ -30,20 +30,7 @@ FEW_ELEMENTS = MULTIPROCESSORS * TILE * TILE  # Full tiles would leave multiproc
 
 
 def _coalesced(group: Group) -> Group:
-    """`group` without axes of extent 1, and with neighbours merged where no access minds."""
-
-    def divisions(candidate: Group) -> int:
-        nodes = [node for step in candidate.steps for node in (step.value, step.offset)]
-        return len(find("div", *nodes) + find("mod", *nodes))
-
-    axes = [axis for axis in positions(group.axes) if axis.op == "axis"]
-    for position in reversed(range(1, len(axes))):
-        pair = axes[position - 1 : position + 1]
-        sizes = [axis.args[0] for axis in pair]
-        merged = index.axis(index.product(sizes))
-        candidate = group.substituted(dict(zip(pair, index.unflatten(merged, sizes), strict=True)))
-        if divisions(candidate) <= divisions(group):
-            group, axes[position - 1 : position + 1] = candidate, [merged]
+    group, axes = coalesced(group, group.axes)
     return replace(group, axes=tuple(axes))
 
 

@@ -11,7 +11,7 @@ from torch_tvm_ops.compiler.assemble import assemble, link
 from torch_tvm_ops.compiler.codegen.context import Context
 from torch_tvm_ops.compiler.ir import index, scalar, shaping
 from torch_tvm_ops.compiler.ir.node import Node, find
-from torch_tvm_ops.compiler.ir.tensor import Graph, Reduce, Scan, Scatter, Tensor
+from torch_tvm_ops.compiler.ir.tensor import Graph, Tensor
 from torch_tvm_ops.compiler.passes.hazards import InPlaceHazard
 from torch_tvm_ops.compiler.passes.inlining import Stored
 from torch_tvm_ops.errors import CompileError, DefinitionError
@@ -246,27 +246,17 @@ def _truncates_a_total(store: Access) -> bool:
     return is_float(value.args[0].dtype) and any(load.attr is store.array for load in find("load", value))
 
 
-def _keeps_order(graph: Graph, case: Case) -> bool:
-    return not case.target.is_cuda and any(isinstance(t, Reduce | Scan | Scatter) for t in graph.tensors())
-
-
 def scheduled_graph(parsed: Parsed, case: Case, externs: Externs) -> Graph:
     """Raises CompileError for a function that is to run as written."""
     try:
-        graph = to_graph(parsed, case.signature, case, externs)
+        return to_graph(parsed, case.signature, case, externs)
     except Irregular as what:
         raise CompileError(f"it runs as written, as it has {what}") from None
-    if _keeps_order(graph, case):
-        raise CompileError("on the CPU, its reductions keep their order")
-    return graph
 
 
 def _program(parsed: Parsed, case: Case, externs: Externs, fast_math: bool) -> Program:
     try:
-        graph = to_graph(parsed, case.signature, case, externs)
-        if not _keeps_order(graph, case):
-            return assemble(graph, case, fast_math)
-        why = "on the CPU, reductions and scatters keep their order"
+        return assemble(to_graph(parsed, case.signature, case, externs), case, fast_math)
     except Irregular as what:
         why = f"it has {what}"
     except InPlaceHazard:

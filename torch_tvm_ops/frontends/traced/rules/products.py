@@ -26,7 +26,7 @@ def _is_one_row(site: Site, a: Tensor) -> bool:
 def _fix_if_tiny(site: Site, a: Tensor, b: Tensor) -> None:
     """A batch of 3 x 3 matrices gets a build of its own, as most of a kernel's work for any other size would
     be to divide by the sides."""
-    case, sides = site.sizes.gpu_case, (*a.shape[1:], b.shape[-1])
+    case, sides = site.sizes.case, (*a.shape[1:], b.shape[-1])
     if case and len(a.shape) == 3 and all(is_at_most(case, side, SHORT) for side in sides):
         for side in sides:
             case.value_up_to(index.to_expr(side), SHORT)
@@ -79,8 +79,6 @@ def _convolution(
 
 
 def _pooled(site: Site, size: list[Any], stride: list[Any], *options: list[Any]) -> dict[int, Window]:
-    if not site.sizes.gpu_case:
-        raise Unsupported("ATen is faster on the CPU")
     sizes = fixed(size) * (2 // len(size))
     return dict(zip((-2, -1), _windows(sizes, stride or sizes, *options), strict=True))
 

@@ -150,7 +150,7 @@ def _nll_loss(site: Site, x: Tensor, targets: Tensor, weight: Any, how: int, ign
 
 @rule("topk")
 def _topk(site: Site, x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> tuple[Tensor, Tensor]:
-    case = site.sizes.gpu_case
+    case = site.sizes.case
     ranks = case and case.value_up_to(index.to_expr(index.of(k)), few_largest.MAX_RANKS)
     if not ranks or not few_largest.suits(site.sizes, x, ranks, dim):
         raise Unsupported("it is not a few from a short row")

@@ -78,7 +78,7 @@ def schedule(
         if start := starts.start_of(store, dependence, applied.blank):
             _add_start(found.body, store, start)
     body = found.body
-    nests = _merged(list(_nests(body, (), dependence))) if case.target.is_cuda else [_Nest((), [], body)]
+    nests = _merged(list(_nests(body, (), dependence)))
     for nest in nests if case.target.is_cuda else ():
         inside = {part.axis for part in descendants(nest.body) if isinstance(part, Loop | While)}
         context.warnings += pace.review(dependence, case, inside, nest.parallel, may_refuse)
@@ -151,6 +151,19 @@ def _guarded(nest: _Nest) -> list[Statement]:
     return body
 
 
+def _work(statements: list[Statement]) -> Node:
+    """A guess at their instructions. A loop whose length is not a size counts for a few turns."""
+
+    def of(part: Statement) -> Node:
+        if isinstance(part, Branch):
+            return _work(part.body)
+        if isinstance(part, Loop) and part.axis.args:
+            return index.mul(index.extent(part.axis), _work(part.body))
+        return index.mul(8, _work(part.body) if isinstance(part, Loop | While) else 1)
+
+    return index.add(*map(of, statements))
+
+
 class _Writer:
     def __init__(self, context: Context, homes: dict[Array, _Home], arrays: set[Array]) -> None:
         self._kernel = Kernel(context, "function")
@@ -168,7 +181,7 @@ class _Writer:
             self._homes[array] = _Home(kernel.local(array.dtype, array.shape))
         self._loops = list(nest.parallel)
         if not kernel.on_gpu:
-            self._write(body)
+            self._on_threads(nest.parallel, body)
             return kernel
         loops = (part for part in body if isinstance(part, Loop) and part.axis not in jumped)
         staged = staging.plan(kernel.context, loops, nest.parallel, self._memory)
@@ -193,6 +206,19 @@ class _Writer:
                     self._enter(contextlib.nullcontext(), loop.body, loops=[loop.axis])
                     self._homes = outside
         return kernel
+
+    def _on_threads(self, parallel: list[Node], body: list[Statement]) -> None:
+        """The CPU's threads share the turns of the independent loops."""
+        if not parallel:
+            self._write(body)
+            return
+        kernel, extents = self._kernel, [loop.args[0] for loop in parallel]
+        kernel.share(size := index.product(extents), _work(body))
+        begin, end = (kernel.capture(bound, INDEX) for bound in kernel.span)
+        with kernel.loop(index.sub(end, begin)) as turn:
+            turns = index.unflatten(kernel.position(index.add(begin, turn), size), extents)
+            kernel.known.update(zip(parallel, map(kernel.value, turns), strict=True))
+            self._write(body)
 
     def _write(self, statements: list[Statement]) -> None:
         kernel = self._kernel
