@@ -1,4 +1,7 @@
-"""Kernel time of unscheduled ops, beside eager torch, Inductor, torch's special kernels and the floor."""
+"""Kernel time of unscheduled ops, beside eager torch, Inductor, torch's special kernels and the floor.
+
+With no GPU, or with CUDA_VISIBLE_DEVICES empty, it times whole calls on the CPU, with all of torch's threads.
+"""
 
 import argparse
 import concurrent.futures
@@ -18,11 +21,13 @@ import tvm
 import torch_tvm_ops as tto
 from torch_tvm_ops.tools.timing import copy_bandwidth
 
-from .timing import Work, hardware, kernel_time, report
-from .workloads import FAMILIES
+from .timing import DEVICE, Work, hardware, kernel_time, report, wall_times
+from .workloads import FAMILIES as FOR_GPU
+from .workloads.for_cpu import FAMILIES as FOR_CPU
 from .workloads.workload import Workload
 
 LARGE_BYTES = 100e6
+FAMILIES = FOR_GPU if DEVICE == "cuda" else FOR_CPU
 WORKLOADS = [(family, workload) for family, workloads in FAMILIES.items() for workload in workloads]
 PEERS = ("eager", "Inductor", "special")
 
@@ -59,7 +64,7 @@ def contenders(number: int, inputs: list[torch.Tensor]) -> dict[str, Work]:
 def prepare(number: int, folder: Path) -> None:
     """Fills the compile caches. Runs in a worker, many at a time."""
     _, workload = WORKLOADS[number]
-    works = contenders(number, workload.inputs("cuda"))
+    works = contenders(number, workload.inputs(DEVICE))
     for name in works.keys() & {"ours", "traced", "Inductor"}:
         works[name]()
     del works
@@ -94,16 +99,21 @@ def default_pipeline_time(library: Path, inputs: list[torch.Tensor]) -> float | 
         return None
 
 
+def times(works: dict[str, Work]) -> dict[str, float]:
+    if DEVICE == "cuda":
+        return {name: kernel_time(work) for name, work in works.items()}
+    slowest = max(wall_times(works, calls=1, rounds=3).values())
+    return wall_times(works, calls=max(int(20_000 / slowest), 2), rounds=15)
+
+
 def measure(number: int, folder: Path, bandwidth: float) -> dict:
     family, workload = WORKLOADS[number]
-    works = contenders(number, inputs := workload.inputs("cuda"))
+    works = contenders(number, inputs := workload.inputs(DEVICE))
     check_values(workload, results := as_tuple(works["ours"]()), inputs)
     if "traced" in works:
         check_values(workload, works["traced"](), inputs)
     moved = sum(tensor.nbytes for tensor in (*inputs, *results))
-    row = dict.fromkeys(("ours", "traced", *PEERS, "TVM")) | {
-        name: kernel_time(work) for name, work in works.items()
-    }
+    row = dict.fromkeys(("ours", "traced", *PEERS, "TVM")) | times(works)
     if workload.for_tvm:
         row["TVM"] = default_pipeline_time(folder / f"{number}.so", inputs)
     torch.cuda.empty_cache()
@@ -139,6 +149,9 @@ def draw(rows: list[dict], title: str, path: Path) -> None:
 def judge(rows: list[dict]) -> bool:
     """Each workload has a target of its own, and the dense row kernels have two together."""
     results = [report(row["title"], row["ratio"], row["target"]) for row in rows]
+    if DEVICE == "cpu":
+        mean = statistics.geometric_mean(row["ratio"] for row in rows)
+        return all([*results, report("the geometric mean", mean, 1.0)])
     results += [
         report(f"{row['title']}, as a torch_op / in Relax", row["traced"] / row["ours"], 1.03)
         for row in rows
@@ -170,8 +183,8 @@ def main() -> bool:
         folder, workers = Path(name), min(os.cpu_count() or 1, 15)
         with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             list(pool.map(prepare, numbers, [folder] * len(numbers)))
-        bandwidth = copy_bandwidth(torch.device("cuda"))
-        print(f"{hardware()}; a copy moves {bandwidth / 1e6:.2f} TB/s. Times in µs.")
+        bandwidth = copy_bandwidth(torch.device(DEVICE))
+        print(f"{hardware()}; a copy moves {bandwidth / 1e3:.0f} GB/s. Times in µs.")
         print(
             "| Workload | Ours | As a torch_op | Eager | Inductor | Special | TVM's default | Floor "
             "| Ours / best |"
@@ -180,12 +193,12 @@ def main() -> bool:
         rows = []
         for number in numbers:
             rows.append(row := measure(number, folder, bandwidth))
-            times = (
+            cells = (
                 "-" if row[key] is None else f"{row[key]:.1f}"
                 for key in ("ours", "traced", *PEERS, "TVM", "floor")
             )
             title = row["title"] + " (ATen)" * row["by_aten"]
-            print(f"| {title} | {' | '.join(times)} | {row['ratio']:.2f} |", flush=True)
+            print(f"| {title} | {' | '.join(cells)} | {row['ratio']:.2f} |", flush=True)
     if options.out:
         (options.out / "kernels.json").write_text(json.dumps(rows))
         draw([row for row in rows if row["family"] == "rows"], hardware(), options.out / "kernels.png")

@@ -24,7 +24,7 @@ def _torch_quantised(x, w):
     return (normed / scale).to(torch.float8_e4m3fn), scale
 
 
-def _float8(n: int, d: int) -> Workload:
+def to_float8(n: int, d: int) -> Workload:
     return Workload(
         f"rms_norm to float8 bfloat16, {n} x {d}",
         lambda: relax_module(_quantised, (("n", "d"), BF16), (("d",), BF16)),
@@ -35,7 +35,7 @@ def _float8(n: int, d: int) -> Workload:
     )
 
 
-def _middle_softmax(*shape: int) -> Workload:
+def middle_softmax(*shape: int) -> Workload:
     return Workload(
         f"softmax over the middle axis float32, {by(*shape)}",
         lambda: relax_module(lambda x: R.nn.softmax(x, 1), (("n", "c", "d"), F32)),
@@ -51,12 +51,12 @@ def _row(*args, target: float = 1.05) -> Workload:
 
 
 WORKLOADS = [
-    _float8(32768, 4096),
-    _float8(8192, 7168),
+    to_float8(32768, 4096),
+    to_float8(8192, 7168),
     _row("log_softmax", BF16, 4096, 50257, target=1.0),
     _row("log_softmax", BF16, 1024, 49153, target=1.0),
-    _middle_softmax(64, 21, 2**15),
-    _middle_softmax(4096, 5, 2048),
+    middle_softmax(64, 21, 2**15),
+    middle_softmax(4096, 5, 2048),
     _row("softmax", F16, 2**19, 77),
     _row("softmax", F16, 2**17, 257),
     _row("softmax", F16, 2**16, 577),

@@ -7,7 +7,7 @@ from tvm.relax import op as R
 from .workload import BF16, F16, F32, Workload, by, name_of, randn, relax_module
 
 
-def _halves(dtype: torch.dtype, n: int, d: int) -> Workload:
+def halves(dtype: torch.dtype, n: int, d: int) -> Workload:
     return Workload(
         f"silu(a) * b on halves {name_of(dtype)}, {by(n, d)}",
         lambda: relax_module(lambda a, b: R.nn.silu(a) * b, *[(("n", "d"), dtype)] * 2),
@@ -17,7 +17,7 @@ def _halves(dtype: torch.dtype, n: int, d: int) -> Workload:
     )
 
 
-def _channels_last(dtype: torch.dtype, *shape: int) -> Workload:
+def channels_last(dtype: torch.dtype, *shape: int) -> Workload:
     """Our result is contiguous, as every op's is. The peers' stay channels-last."""
 
     def inputs(device: str) -> list[torch.Tensor]:
@@ -36,8 +36,8 @@ def _channels_last(dtype: torch.dtype, *shape: int) -> Workload:
 
 
 WORKLOADS = [
-    _halves(BF16, 16384, 8192),
-    _halves(F32, 4096, 11008),
-    _channels_last(F16, 64, 256, 56, 56),
-    _channels_last(F32, 32, 96, 112, 112),
+    halves(BF16, 16384, 8192),
+    halves(F32, 4096, 11008),
+    channels_last(F16, 64, 256, 56, 56),
+    channels_last(F32, 32, 96, 112, 112),
 ]

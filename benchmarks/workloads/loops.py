@@ -22,7 +22,7 @@ def _compose(earlier, later):
     return earlier[0] * later[0], later[0] * earlier[1] + later[1]
 
 
-def _recurrence(*shape: int) -> Workload:
+def recurrence(*shape: int) -> Workload:
     """Along the second dimension. Inductor gets torch's `associative_scan`."""
     rows, at, sizes = (
         ("i in range(n)", "i, t", "n, d")
@@ -46,7 +46,7 @@ def _recurrence(*shape: int) -> Workload:
     )
 
 
-def _histogram(dtype: torch.dtype, n: int, bins: int) -> Workload:
+def histogram(dtype: torch.dtype, n: int, bins: int) -> Workload:
     body = f"""
         for b in range({bins}):
             counts[b] = 0
@@ -64,7 +64,7 @@ def _histogram(dtype: torch.dtype, n: int, bins: int) -> Workload:
     )
 
 
-def _routing(n: int, experts: int, k: int) -> Workload:
+def routing(n: int, experts: int, k: int) -> Workload:
     def ours(x):
         best = R.topk(R.nn.softmax(x), k, dtype="int64")
         return best[0] / R.sum(best[0], 1, keepdims=True), best[1]
@@ -84,10 +84,10 @@ def _routing(n: int, experts: int, k: int) -> Workload:
 
 
 WORKLOADS = [
-    _recurrence(4096, 8192),
-    _recurrence(8, 2048, 2048),
-    _histogram(torch.int32, 2**26, 256),
-    _histogram(torch.int32, 2**25 + 1, 1000),
-    _routing(65536, 64, 4),
-    _routing(16384, 256, 8),
+    recurrence(4096, 8192),
+    recurrence(8, 2048, 2048),
+    histogram(torch.int32, 2**26, 256),
+    histogram(torch.int32, 2**25 + 1, 1000),
+    routing(65536, 64, 4),
+    routing(16384, 256, 8),
 ]

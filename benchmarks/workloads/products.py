@@ -11,7 +11,7 @@ from .workload import BF16, F16, F32, Workload, by, name_of, prim_func, randn, r
 GROUP = 128  # int4 weights that share a scale
 
 
-def _in_loops(dtype: torch.dtype, m: int, n: int, d: int, relu: bool = False) -> Workload:
+def in_loops(dtype: torch.dtype, m: int, n: int, d: int, relu: bool = False) -> Workload:
     t = name_of(dtype)
     body = f"""
         for i, j in T.grid(m, n):
@@ -42,7 +42,7 @@ def _special_int4(x, packed, scales):
     return functools.partial(torch._weight_int4pack_mm, x, weights, GROUP, with_zeros)
 
 
-def _int4(m: int, n: int, d: int, target: float) -> Workload:
+def int4(m: int, n: int, d: int, target: float) -> Workload:
     body = f"""
         for i, j in T.grid(m, n):
             s = T.float32(0)
@@ -63,7 +63,7 @@ def _int4(m: int, n: int, d: int, target: float) -> Workload:
     )
 
 
-def _int8(m: int, n: int, d: int) -> Workload:
+def int8(m: int, n: int, d: int) -> Workload:
     def ours(x, w, scales):
         return R.linear(x, R.astype(w, "bfloat16")) * scales
 
@@ -81,7 +81,7 @@ def _int8(m: int, n: int, d: int) -> Workload:
     )
 
 
-def _distances(m: int, n: int, d: int) -> Workload:
+def distances(m: int, n: int, d: int) -> Workload:
     def ours(p, q):
         return R.sum(R.abs(R.expand_dims(p, 1) - R.expand_dims(q, 0)), axis=2)
 
@@ -95,7 +95,7 @@ def _distances(m: int, n: int, d: int) -> Workload:
     )
 
 
-def _tiny(count: int, side: int) -> Workload:
+def tiny(count: int, side: int) -> Workload:
     return Workload(
         f"tiny products float32, {by(count, side, side)}",
         lambda: relax_module(R.matmul, *[(("n", side, side), F32)] * 2),
@@ -106,18 +106,18 @@ def _tiny(count: int, side: int) -> Workload:
 
 
 WORKLOADS = [
-    _in_loops(F16, 3072, 2048, 5120),
-    _in_loops(F16, 3072, 2048, 5120, relu=True),
-    _in_loops(F32, 3072, 2048, 5120),
-    _in_loops(BF16, 1000, 4096, 1024, relu=True),
-    _int4(1, 28672, 8192, target=1.0),
-    _int4(16, 28672, 8192, target=0.5),
-    _int4(1, 4096, 14336, target=1.0),
-    _int4(16, 4096, 14336, target=0.5),
-    _int8(4, 14336, 8192),
-    _int8(8, 4096, 11008),
-    _distances(2048, 4096, 128),
-    _distances(3000, 1500, 100),
-    _tiny(10**6, 4),
-    _tiny(2 * 10**6, 3),
+    in_loops(F16, 3072, 2048, 5120),
+    in_loops(F16, 3072, 2048, 5120, relu=True),
+    in_loops(F32, 3072, 2048, 5120),
+    in_loops(BF16, 1000, 4096, 1024, relu=True),
+    int4(1, 28672, 8192, target=1.0),
+    int4(16, 28672, 8192, target=0.5),
+    int4(1, 4096, 14336, target=1.0),
+    int4(16, 4096, 14336, target=0.5),
+    int8(4, 14336, 8192),
+    int8(8, 4096, 11008),
+    distances(2048, 4096, 128),
+    distances(3000, 1500, 100),
+    tiny(10**6, 4),
+    tiny(2 * 10**6, 3),
 ]

@@ -56,6 +56,13 @@ _KINDS = {
     ),
     "rotary": (_rotary, _torch_rotary, ["n h d", "n 1 d", "n 1 d"]),
     "bias gelu": (lambda x, b: R.nn.gelu(x + b), lambda x, b: F.gelu(x + b), ["n d", "d"]),
+    "gelu": (R.nn.gelu, F.gelu, ["n d"]),
+    "silu": (R.nn.silu, F.silu, ["n d"]),
+    "tanh": (R.tanh, torch.tanh, ["n d"]),
+    "softplus": (R.nn.softplus, F.softplus, ["n d"]),
+    "column mean": (lambda x: R.mean(x, 0), lambda x: x.mean(0), ["n d"]),
+    "row maximum": (lambda x: R.max(x, 1), lambda x: x.amax(1), ["n d"]),
+    "maximum": (R.max, torch.max, ["n d"]),
     "sort": (R.sort, lambda x: x.sort()[0], ["n d"]),
     "matmul": (R.matmul, torch.matmul, ["n d", "d d"]),
 }

@@ -7,7 +7,7 @@ from tvm.relax import op as R
 from .workload import BF16, F16, F32, Workload, by, name_of, randn, relax_module
 
 
-def _causal(dtype: torch.dtype, n: int, channels: int, length: int) -> Workload:
+def causal(dtype: torch.dtype, n: int, channels: int, length: int) -> Workload:
     def ours(x, w):
         return R.nn.silu(R.nn.conv1d(x, w, padding=(3, 0), groups=channels))
 
@@ -20,7 +20,7 @@ def _causal(dtype: torch.dtype, n: int, channels: int, length: int) -> Workload:
     )
 
 
-def _pool(dtype: torch.dtype, stride: int, *shape: int) -> Workload:
+def pool(dtype: torch.dtype, stride: int, *shape: int) -> Workload:
     return Workload(
         f"3 x 3 max pool, stride {stride} {name_of(dtype)}, {by(*shape)}",
         lambda: relax_module(lambda x: R.nn.max_pool2d(x, 3, stride, 1), (("n", "c", "h", "w"), dtype)),
@@ -31,8 +31,8 @@ def _pool(dtype: torch.dtype, stride: int, *shape: int) -> Workload:
 
 
 WORKLOADS = [
-    _causal(BF16, 8, 2048, 4096),
-    _causal(F16, 4, 5120, 2000),
-    _pool(F32, 2, 64, 64, 112, 112),
-    _pool(F16, 1, 64, 256, 56, 56),
+    causal(BF16, 8, 2048, 4096),
+    causal(F16, 4, 5120, 2000),
+    pool(F32, 2, 64, 64, 112, 112),
+    pool(F16, 1, 64, 256, 56, 56),
 ]
