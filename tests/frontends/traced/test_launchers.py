@@ -312,7 +312,7 @@ CAPTURED = meta(4)
 def test_what_cannot_be_carried_over_names_its_line(name, function, message):
     with pytest.raises(tto.CompileError, match=message) as caught:
         of_tensors(name, function).op.build([meta(4)], arch="sm_90")
-    assert re.search(r'File ".*(test_launches|launchers)\.py", line \d+\n +\S', str(caught.value))
+    assert re.search(r'File ".*(test_)?launchers\.py", line \d+\n +\S', str(caught.value))
 
 
 def test_a_launch_on_the_cpu_is_refused(name):
