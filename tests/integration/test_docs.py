@@ -34,8 +34,14 @@ def test_links(page):
 
 
 def test_the_demo(tmp_path, has_gpu):
-    output = processes.run("import runpy\nrunpy.run_module('examples.demo', run_name='__main__')", tmp_path)
+    code = """
+    from examples import demo
+    demo.ORDINARY = {"GELU": demo.ORDINARY["GELU"]}  # Inductor takes seconds for each.
+    demo.main()
+    """
+    output = processes.run(code, tmp_path)
     assert f"on {'cuda' if has_gpu else 'cpu'}" in output and "per call" in output
+    assert ("Inductor" in output) != has_gpu
 
 
 def test_the_walkthrough_shows_what_the_compiler_makes(monkeypatch):
