@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 from torch._library.triton import set_wrap_triton_enabled
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -28,6 +28,8 @@ from .recording import Recording
 
 # A compiled kernel's metadata has these too, but as the compiler's results.
 _COMPILER_RESULTS = {"arch", "backend_name", "extern_libs", "warp_size", "cluster_dims"}
+# Where `apply` is Python, it goes on to its base class's, which even an `apply` that was bound earlier does.
+_HAS_APPLY = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
 _IN_PLACE_OPERATORS = {
     "__setitem__",
     "__iadd__",
@@ -67,7 +69,7 @@ def intercepting(watch: Watch, others: Others, device: torch.device) -> Iterator
         in_this_thread(triton.runtime.Autotuner, "run", launcher.autotune),
         in_this_thread(triton.compiler.CompiledKernel, "__getitem__", launcher.compiled),
         in_this_thread(triton.next_power_of_2, "fn", _next_power_of_2),
-        mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)),
+        mock.patch.object(_HAS_APPLY, "apply", classmethod(apply)),
         *(
             in_this_thread(BackwardCFunction, name, lambda theirs, *args: watch.handed_on(theirs(*args)))
             for name in ("apply", "apply_boxed")
