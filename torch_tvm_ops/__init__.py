@@ -7,6 +7,7 @@ from . import moved
 from .api import cuda_op, cute_op, torch_op, triton_op, tvm_op
 from .built_in import vector_add
 from .deploy.bundle import load, save
+from .deploy.package import package
 from .errors import BundleError, CallError, CompileError, DefinitionError
 from .frontends.tvmscript import embedded
 from .pytorch.op import Build, Op
@@ -42,6 +43,7 @@ __all__ = [
     "cuda_op",
     "cute_op",
     "load",
+    "package",
     "save",
     "torch_op",
     "triton_op",

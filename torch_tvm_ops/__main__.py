@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from .builder import cache, runtime
+from .builder import cache, runtime, standalone
 from .deploy import doctor
 from .errors import CompileError
 
@@ -14,6 +14,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check versions, compilers, driver and GPU, and run one op")
     commands.add_parser("prebuild", help="build the C++ runtime into the cache, as for an image")
+    commands.add_parser("include-dir", help="print the folder of torch_tvm_ops.h, for a C++ program")
     caching = commands.add_parser("cache", help="show, prune or clear the cache of builds")
     caching.add_argument("action", nargs="?", default="show", choices=("show", "prune", "clear"))
     caching.add_argument(
@@ -38,7 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "doctor":
             return 0 if doctor.run() else 1
-        if options.command == "cache":
+        if options.command == "include-dir":
+            print(standalone.INCLUDE)
+        elif options.command == "cache":
             _cache(options.action, options.max_size)
         elif problem := cache.problem():
             raise CompileError(f"{problem}; set TORCH_TVM_OPS_CACHE_DIR to a folder of your own")

@@ -9,6 +9,8 @@
 
 namespace tto {
 
+inline const char* (*renamed)(const char* name) = nullptr;  // see tto_start
+
 // Makes an operator's arguments from what abi.h's TtoArgument says.
 class Arguments {
  public:
@@ -129,7 +131,7 @@ inline void call_operator(Frame& frame, const char* name, const char* overload,
                           c10::ArrayRef<TtoArgument> arguments, TtoResult* results, int num_results) {
   const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
                                                  c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(renamed ? renamed(name) : name, overload);
   const auto& formals = op.schema().arguments();
   torch::jit::Stack stack;
   stack.reserve(formals.size());

@@ -1,4 +1,5 @@
-// All of the runtime but its autograd node, and the C functions through which builder/runtime.py drives it.
+// All of the runtime but its autograd node, and the C functions through which builder/runtime.py drives it,
+// or standalone/loader.cc where there is no Python.
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/library.h>
 
@@ -33,20 +34,27 @@ void implement(torch::Library& library, const char* name, c10::DispatchKey key, 
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(torch_tvm_ops, library) {
-  const std::string operands =
-      "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool is_causal, float? scale, bool enable_gqa";
-  library.def(("attention(" + operands + ") -> (Tensor, Tensor)").c_str(),
-              torch::CppFunction::makeFromBoxedFunction<tto::attention>());
-  library.def(("attention_backward(Tensor grad, Tensor output, Tensor logsumexp, " + operands +
-               ") -> (Tensor, Tensor, Tensor)").c_str(),
-              torch::CppFunction::makeFromBoxedFunction<tto::attention_backward>());
-}
-
 #pragma GCC visibility push(default)
 extern "C" {
 
 const char* tto_last_error() { return last_error.c_str(); }
+
+// Called once, before any op runs. A process may have several copies of the runtime, each with a namespace for
+// its helper ops. `renamed` is null unless ops are registered under other names than libraries call them by.
+void* tto_start(const char* space, const char* (*renamed)(const char*)) {
+  return reported([&] {
+    tto::renamed = renamed;
+    auto* library = new torch::Library(torch::Library::FRAGMENT, space, std::nullopt, __FILE__, __LINE__);
+    const std::string operands =
+        "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool is_causal, float? scale, bool enable_gqa";
+    library->def(("attention(" + operands + ") -> (Tensor, Tensor)").c_str(),
+                 torch::CppFunction::makeFromBoxedFunction<tto::attention>());
+    library->def(("attention_backward(Tensor grad, Tensor output, Tensor logsumexp, " + operands +
+                  ") -> (Tensor, Tensor, Tensor)").c_str(),
+                 torch::CppFunction::makeFromBoxedFunction<tto::attention_backward>());
+    return library;
+  });
+}
 
 void* tto_declare(int num_arguments, int is_traced) {
   return reported([&] { return new tto::Op(num_arguments, is_traced); });

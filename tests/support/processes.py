@@ -42,3 +42,23 @@ def finish(process):
 
 def run(code, folder, **environment):
     return finish(start(code, folder, **environment))
+
+
+# The folders stay on the path, but nothing of theirs can be imported, or be found mapped afterwards.
+TORCH_ALONE = """\
+import atexit, gc, sys
+gc.set_threshold(1_000_000)
+atexit.register(gc.freeze)
+sys.modules.update(dict.fromkeys(["torch_tvm_ops", "tvm", "tvm_ffi", "cutlass"]))
+import torch
+{code}
+mapped = open("/proc/self/maps").read()
+assert not [name for name in ("/tvm_ffi/", "/tvm/", "/nvidia_cutlass_dsl/", "/builds/") if name in mapped]
+"""
+
+
+def run_with_torch_alone(code, **environment):
+    script = TORCH_ALONE.format(code=textwrap.dedent(code))
+    variables = os.environ | {"PATH": ""} | {k: str(v) for k, v in environment.items()}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return finish(subprocess.Popen([sys.executable, "-c", script], env=variables, text=True, **pipes))

@@ -131,13 +131,14 @@ def _arrangement(signature: Signature) -> str:
     return _join(True, _list(arrangement.structure), _list(arrangement.groups), _list(layouts))
 
 
-def _key(signature: Signature, kind: Mapping[str, Any], device: torch.device) -> str:
+def _key(signature: Signature, kind: Mapping[str, Any], device: torch.device | None) -> str:
     """`Frame::key`, for calls of a kind that `variant.identity` gives."""
     given = {t.dtype for name, t in signature.inputs.items() if name not in kind["absent"]}
     key = [DTYPES[kind["dtypes"][v]].code if v in given else -1 for v in signature.dtype_variables]
     absent = sum(1 << signature.operands.index(name) for name in kind["absent"])
-    key += [absent - (absent >> 63 << 64), device.index if device.type == "cuda" else -1]
-    return _list([*key, *(kind["specialized"][name] for name in signature.specialize)])
+    index = "@" if device is None else device.index if device.type == "cuda" else -1
+    key += [absent - (absent >> 63 << 64)]
+    return _list([*key, index, *(kind["specialized"][name] for name in signature.specialize)])
 
 
 def encode_gradient(
@@ -174,7 +175,8 @@ def encode_gradient(
     ).encode()
 
 
-def encode_variant(facts: Facts, signature: Signature, device: torch.device, copies: bool) -> bytes:
+def encode_variant(facts: Facts, signature: Signature, device: torch.device | None, copies: bool) -> bytes:
+    """With no device, csrc/standalone/loader.cc fills in its number. That may set the first token too."""
     return _join(
         facts.general,
         copies,

@@ -120,6 +120,7 @@ def load() -> ctypes.CDLL:
             _open(locate.tvm_ffi_dir() / "lib/libtvm_ffi.so", os.RTLD_GLOBAL)
             _library = _open(path())
             _library.tto_last_error.restype = ctypes.c_char_p
+            _call("tto_start", b"torch_tvm_ops", None)
         return _library
 
 

@@ -1,5 +1,6 @@
 """`save` and `load`: built ops in one zip file, which runs with no compiler."""
 
+import contextlib
 import hashlib
 import os
 import sys
@@ -21,29 +22,45 @@ from . import manifest
 from .contents import Contents
 from .manifest import Manifest
 from .prebuilt import Files, Prebuilt, PrebuiltFamily, PrebuiltTraces
+from .standalone import add_part_for_cpp
 from .stored import StoredOp, StoredRuntime, StoredTracedOp
 
 MANIFEST = "manifest.json"
+CPP_INDEX = "cpp.txt"
 MAX_BYTES = 8 << 30  # unpacked
 
 
-def save(path: str | os.PathLike[str], builds: Iterable[Build]) -> None:
+def save(path: str | os.PathLike[str], builds: Iterable[Build], *, for_cpp: bool = False) -> None:
     """Writes the builds to one file, with each op's general variant and derived backward, the ops
     that it calls, and the C++ runtime. A loaded op is written with all that was loaded for it.
-    An existing file is replaced only by a complete one."""
+    With `for_cpp`, a C++ program can load it too. An existing file is replaced only by a complete one."""
     builds = [builds] if isinstance(builds, Build) else list(builds)
     if not builds or not all(isinstance(build, Build) for build in builds):
         raise BundleError("save takes a list of one or more Builds, as op.build(...) returns them")
     contents = Contents()
     for build in builds:
         contents.add(build)
+    write(path, contents, for_cpp)
+
+
+def write(path: str | os.PathLike[str], contents: Contents, for_cpp: bool, is_private: bool = False) -> None:
     stored_runtime = StoredRuntime(runtime.key(), locate.torch_build(), contents.file(runtime.path()))
     index = Manifest(stored_runtime, list(contents.ops.values()), list(contents.traced_ops.values()))
+    named = {}
+    if for_cpp:
+        cpp, named[CPP_INDEX] = add_part_for_cpp(index, contents, is_private)
+        index = replace(index, cpp=cpp)
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in {MANIFEST: index.to_bytes(), **named, **contents.files}.items():
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` if the block ends well."""
     try:
         with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent, prefix=".tto-") as folder:
-            with zipfile.ZipFile(partial := Path(folder, "bundle"), "w", zipfile.ZIP_DEFLATED) as archive:
-                for name, data in {MANIFEST: index.to_bytes(), **contents.files}.items():
-                    archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+            yield (partial := Path(folder, Path(path).name or "bundle"))
             partial.replace(path)
     except OSError as error:
         raise BundleError(f"cannot write {path}: {error.strerror}") from None
@@ -75,9 +92,7 @@ def load(path: str | os.PathLike[str]) -> "Loaded":
     runtime.load()  # Under another torch build, this builds one or says how to get one.
     caller = str(sys._getframe(1).f_globals.get("__name__"))
     owners = {stored.name: _owner(stored, caller) for stored in index.ops}
-    halves = {
-        name for op in index.traced_ops for split in op.splits for name in (split.forward, split.backward)
-    }
+    halves = index.halves()
     owners |= {op.name: _owner(op, caller) for op in index.traced_ops if op.name not in halves}
     ops = {name: _register(entries, files, owners[name]) for name, entries in index.by_name().items()}
     by_name = {op.name: op for op in index.traced_ops}
@@ -105,18 +120,20 @@ def _unpack(archive: zipfile.ZipFile) -> tuple[Manifest, Files]:
             f"it is past the limits of {MAX_BYTES >> 30} GiB, and {manifest.MAX_BYTES >> 20} MiB of manifest"
         )
     index = manifest.read(archive.read(MANIFEST))
-    if stray := sizes.keys() - index.files() - {MANIFEST}:
+    checksums = {name: name for name in (*index.files(), *(index.cpp.files if index.cpp else ()))}
+    checksums |= {CPP_INDEX: index.cpp.index} if index.cpp else {}
+    if stray := sizes.keys() - checksums.keys() - {MANIFEST}:
         raise BundleError(f"it holds {min(stray)!r:.80}, a path that is not one of its own")
-    if missing := index.files() - sizes.keys():
+    if missing := checksums.keys() - sizes.keys():
         raise BundleError(f"it is damaged: the file {min(missing)} is missing")
-    return index, Files(dict(_checked(archive, index.files())))
+    members = {name: _checked(archive, name, checksum) for name, checksum in checksums.items()}
+    return index, Files({name: members[name] for name in index.files()})
 
 
-def _checked(archive: zipfile.ZipFile, names: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-    for name in names:
-        if hashlib.sha256(data := archive.read(name)).hexdigest() != name:
-            raise BundleError(f"it is damaged: the file {name} fails its checksum")
-        yield name, data
+def _checked(archive: zipfile.ZipFile, name: str, checksum: str) -> bytes:
+    if hashlib.sha256(data := archive.read(name)).hexdigest() != checksum:
+        raise BundleError(f"it is damaged: the file {name} fails its checksum")
+    return data
 
 
 def _owner(stored: StoredOp | StoredTracedOp, caller: str) -> str:

@@ -30,7 +30,8 @@ def _saved_fingerprint(definition: Definition) -> str:
 
 
 class Contents:
-    def __init__(self) -> None:
+    def __init__(self, with_gradients: bool = True) -> None:
+        self._with_gradients = with_gradients
         self.ops: dict[tuple[str, Form], StoredOp] = {}
         self.traced_ops: dict[str, StoredTracedOp] = {}
         self.files: dict[str, bytes] = {}
@@ -41,6 +42,12 @@ class Contents:
         data = path.read_bytes()
         self.files[name := hashlib.sha256(data).hexdigest()] = data
         return name
+
+    def members(self, name: str) -> list[tuple[Signature, list[StoredVariant]]]:
+        """An op's signatures so far, each with its variants."""
+        if name in self.traced_ops:
+            return list(self.traced_ops[name].traces.items())
+        return [(op.signature, op.variants) for op in self.ops.values() if op.name == name]
 
     def add(self, build: Compiled) -> None:
         definition, example = build.definition, build.example
@@ -60,6 +67,8 @@ class Contents:
         floats = tuple(name for name, t in signature.inputs.items() if is_float(example.dtype(t)))
         stored = self._entry(definition, signature, definition.batch_dim(example), floats)
         self._store(build, stored.variants)
+        if not self._with_gradients:
+            return
         if definition.has_own_backward or not set(stored.gradients) <= set(floats) or not floats:
             return
         if backward := definition.gradient.derived(tuple(stored.gradients), member):
@@ -86,6 +95,8 @@ class Contents:
             return
         stored, example = self._traced_entry(definition), build.example
         self._store(build, stored.traces.setdefault(example.signature, []))
+        if not self._with_gradients:
+            return
         signature, target = example.signature, build.target
         floats = [name for name, t in signature.inputs.items() if is_float(t.dtype) or "complex" in t.dtype]
         if definition.derived_from or definition.schema.mutates or definition.has_own_backward or not floats:

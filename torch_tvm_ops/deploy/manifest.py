@@ -17,9 +17,9 @@ from torch_tvm_ops.spec.gradient import backward_signature
 from torch_tvm_ops.spec.reader import Options, read_signature
 
 from .record import Record
-from .stored import StoredOp, StoredRuntime, StoredTracedOp, StoredVariant
+from .stored import StoredCpp, StoredOp, StoredRuntime, StoredTracedOp, StoredVariant
 from .traces import check_splits, read_traced_op, write_traced_op
-from .variants import read_file, read_variant, write_variant
+from .variants import check_file, read_file, read_variant, write_variant
 
 FORMAT = "torch-tvm-ops bundle"
 VERSION = 1
@@ -27,7 +27,8 @@ VERSION = 1
 VERSION_WITH_OPEN_OPS = 1.1
 VERSION_WITH_TRACED_OPS = 1.2
 VERSION_WITH_EXTENSIONS = 1.3  # a function on at::Tensors, or an expression that 1.2 lacks
-VERSIONS = (VERSION, VERSION_WITH_OPEN_OPS, VERSION_WITH_TRACED_OPS, VERSION_WITH_EXTENSIONS)
+VERSION_FOR_CPP = 1.4
+VERSIONS = (VERSION, VERSION_WITH_OPEN_OPS, VERSION_WITH_TRACED_OPS, VERSION_WITH_EXTENSIONS, VERSION_FOR_CPP)
 MAX_BYTES = 64 << 20
 
 
@@ -36,9 +37,12 @@ class Manifest:
     runtime: StoredRuntime
     ops: list[StoredOp]
     traced_ops: list[StoredTracedOp] = field(default_factory=list)
+    cpp: StoredCpp | None = None
 
     @property
     def version(self) -> float:
+        if self.cpp:
+            return VERSION_FOR_CPP
         if self.tied_ops() or any(map(_has_later_expressions, self.ops)):
             return VERSION_WITH_EXTENSIONS
         if self.traced_ops:
@@ -57,7 +61,12 @@ class Manifest:
         found = [(op.name, variant) for op in self.ops for variant in (*op.variants, *op.backward)]
         return found + [(op.name, v) for op in self.traced_ops for each in op.traces.values() for v in each]
 
+    def halves(self) -> set[str]:
+        """The traced ops that serve another's gradient."""
+        return {name for op in self.traced_ops for s in op.splits for name in (s.forward, s.backward)}
+
     def files(self) -> set[str]:
+        """Those that Python needs."""
         return {self.runtime.library, *(name for _, v in self._variants() for name in (v.library, v.source))}
 
     def by_name(self) -> dict[str, list[StoredOp]]:
@@ -74,6 +83,7 @@ class Manifest:
             "runtime": {"key": runtime.key, "torch": runtime.torch, "library": runtime.library},
             "ops": [_write_op(op) for op in self.ops],
             **({"traced_ops": [*map(write_traced_op, self.traced_ops)]} if self.traced_ops else {}),
+            **({"cpp": {"index": self.cpp.index, "files": self.cpp.files}} if self.cpp else {}),
         }
         return json.dumps(document, indent=1).encode()
 
@@ -106,7 +116,8 @@ def read(data: bytes) -> Manifest:
         with top.record("runtime") as part:
             runtime = StoredRuntime(part.get("key", str), part.get("torch", str), read_file(part, "library"))
         traced = [*map(read_traced_op, top.records("traced_ops"))] if top.has("traced_ops") else []
-        manifest = Manifest(runtime, [_read_op(entry) for entry in top.records("ops")], traced)
+        cpp = _read_cpp(top.record("cpp")) if top.has("cpp") else None
+        manifest = Manifest(runtime, [_read_op(entry) for entry in top.records("ops")], traced, cpp)
         top.require(top.get("version", type(manifest.version)) == manifest.version, "version")
     for entries in manifest.by_name().values():
         _check_one_op(entries)
@@ -114,6 +125,11 @@ def read(data: bytes) -> Manifest:
         raise BundleError("its manifest lists an op twice")
     check_splits(traced)
     return manifest
+
+
+def _read_cpp(entry: Record) -> StoredCpp:
+    with entry:
+        return StoredCpp(read_file(entry, "index"), [*map(check_file, entry.items("files", str))])
 
 
 def _write_op(op: StoredOp) -> dict[str, object]:

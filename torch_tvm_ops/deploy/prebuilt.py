@@ -9,7 +9,7 @@ from typing import Any
 from torch_tvm_ops.builder import cache
 from torch_tvm_ops.builder.family import Family, Member, Misfit, Traces
 from torch_tvm_ops.builder.recipe import Recipe
-from torch_tvm_ops.builder.variant import Variant, identity
+from torch_tvm_ops.builder.variant import Facts, Variant, identity
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.form import Form
@@ -105,22 +105,15 @@ class Prebuilt(Recipe):
         for variant in self.ready(case):
             if variant.facts.serves(replace(case, target=Target(variant.facts.arch))):
                 return variant
-        # A general variant stands for the others of its kind. Where there is none, their guards matter.
         known = [variant.facts for variant, _ in self.variants]
         usable = {
             arch for arch in CPUS if Target(arch).runs_on(case.target)
         }  # Only another needs its full name.
         known = [replace(facts, arch=CPU.arch) if facts.arch in usable else facts for facts in known]
-        covered = {_describe(vars(facts), []) for facts in known if facts.general}
-        stored = dict.fromkeys(
-            _describe(vars(facts), facts.guards)
-            for facts in known
-            if facts.general or _describe(vars(facts), []) not in covered
-        )
         wanted = identity(case) | {"arch": case.target.kind}
         raise case.refuse(
             f"its bundle has no variant for {_describe(wanted, [])} at these sizes. It has: "
-            f"{'; '.join(stored)}. Save it again with a build for a call like this one"
+            f"{describe_all(known)}. Save it again with a build for a call like this one"
         )
 
     def gradients(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
@@ -186,6 +179,17 @@ class PrebuiltTraces(Traces):
 
     def forget(self) -> None:
         """What it opened is part of its code."""
+
+
+def describe_all(known: list[Facts]) -> str:
+    """A general variant stands for the others of its kind. Where there is none, their guards matter."""
+    covered = {_describe(vars(facts), []) for facts in known if facts.general}
+    stored = dict.fromkeys(
+        _describe(vars(facts), facts.guards)
+        for facts in known
+        if facts.general or _describe(vars(facts), []) not in covered
+    )
+    return "; ".join(stored)
 
 
 def _describe(facts: dict[str, object], guards: list[str]) -> str:

@@ -43,6 +43,14 @@ class StoredTracedOp:
 
 
 @dataclass(frozen=True)
+class StoredCpp:
+    """What only a process with no Python reads: see standalone.py."""
+
+    index: str  # the SHA-256 of cpp.txt
+    files: list[str]
+
+
+@dataclass(frozen=True)
 class StoredRuntime:
     key: str
     torch: str

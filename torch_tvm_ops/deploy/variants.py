@@ -61,7 +61,11 @@ def _read_callee(entry: Record) -> dict[str, object]:
 
 
 def read_file(entry: Record, field: str) -> str:
-    if not re.fullmatch("[0-9a-f]{64}", name := entry.get(field, str)):
+    return check_file(entry.get(field, str))
+
+
+def check_file(name: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", name):
         raise BundleError(f"its manifest names the file {name!r:.80}, which is not inside the bundle")
     return name
 

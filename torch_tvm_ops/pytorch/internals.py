@@ -2,6 +2,7 @@
 release has little to check."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -52,6 +53,14 @@ def name_of(handle: Any) -> str:
 
 def is_defined(name: str) -> bool:
     return bool(torch._C._jit_get_schemas_for_operator(name))
+
+
+def is_defined_in_python(name: str) -> bool:
+    """The dispatcher knows where each schema was registered, which for C++ is a source file."""
+    if not is_defined(name):
+        return False
+    places = re.findall(r"^debug: registered at (.*):\d+$", torch._C._dispatch_dump(name), re.MULTILINE)
+    return any(not place.endswith((".cpp", ".cc", ".cxx", ".cu", ".h")) for place in places)
 
 
 def call_backend(overload: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:

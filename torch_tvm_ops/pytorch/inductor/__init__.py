@@ -8,6 +8,7 @@
 | sizes.py | A graph's sizes as torch's symbolic ones |
 | overwrites.py | Which results must be stored before the graph changes what they come from |
 | calls.py | A call that stays |
+| packaging.py | Such a call in the C++ of a package |
 
 All of this stands on torch's private interfaces, and an op that mutates nothing works without any of it.
 """

@@ -1,0 +1,161 @@
+"""`package`, from an exported program to a process that has torch alone."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import languages, libtorch, processes
+from torch import Tensor
+from torch.export import Dim
+
+import torch_tvm_ops as tto
+
+NEGATIVE = '@R.function\ndef f(x: R.Tensor(("n",), "float32")):\n    return R.negative(x)'
+RUN = """
+    from torch._inductor import aoti_load_package
+    model = aoti_load_package("{path}")
+    for inputs, expected in torch.load("{calls}"):
+        torch.testing.assert_close([*model(*inputs), *inputs], expected, atol=1e-4, rtol=1e-4)
+"""
+
+
+def packaged(function, inputs, dynamic_shapes, path):
+    class Model(torch.nn.Module):
+        def forward(self, *args):
+            return function(*args)
+
+    exported = torch.export.export(Model(), inputs, dynamic_shapes=(dynamic_shapes,))
+    return tto.package(exported, path, inductor_configs=libtorch.QUICKLY)
+
+
+def record(function, calls, path):
+    """Each call's arguments, with its results and its arguments afterwards."""
+    recorded = []
+    for inputs in calls:
+        mutated = [x.clone() for x in inputs]
+        recorded.append((inputs, [*function(*mutated), *mutated]))
+    torch.save(recorded, path)
+    return path
+
+
+def mixed(
+    xs: list[Tensor], bias: Tensor | None, rows: Tensor, k: int, scale: float = 2.0, *, mode: str = 'a"ß',
+    dtype: torch.dtype = torch.float64,
+) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
+    y = torch.ops.packaged.norm(xs[0] * scale + k + len(mode), xs[1])
+    attended = F.scaled_dot_product_attention(*[y[None, None]] * 3)[0, 0]
+    return y.T, [attended.to(dtype), xs[1].index_select(0, rows)]
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(tmp_path_factory):
+    """A Relax op, a mutating TIR op from a bundle, and a traced op that calls the first."""
+    folder = tmp_path_factory.mktemp("package")
+    norm, traced = (
+        tto.tvm_op("packaged::norm", languages.rms_norm, fuse=False),
+        tto.torch_op("packaged::mixed", mixed),
+    )
+    total, fused = languages.Tir.accumulate("packaged::total"), languages.Relax.axpy("packaged::fused")
+    tto.save(folder / "ops.tto", total.build(torch.ones(8), torch.ones(8)))
+    tto.load(folder / "ops.tto")
+
+    def model(x, w, sums, rows):
+        y = norm(fused(x, x, 1.0), w)
+        total(sums, y.sum(0))
+        a, (b, c) = traced([y, w], None, rows, x.size(0))
+        return a + 1, b, c
+
+    calls = [(torch.randn(n, 8), torch.randn(8), torch.randn(8), torch.tensor([5, 0])) for n in (4, 1, 37)]
+    path = packaged(model, calls[0], ({0: Dim("n", min=1)}, None, None, None), folder / "model.pt2")
+    return path, record(model, calls, folder / "calls.pt")
+
+
+def test_a_package_runs_with_torch_alone(on_the_cpu, tmp_path):
+    path, calls = on_the_cpu
+    code = f"""{RUN.format(path=path, calls=calls)}
+    with torch.profiler.profile() as profile:
+        model(*inputs)
+    print(*sorted({{event.name.split("::")[1][:-2] for event in profile.events() if "packaged" in event.name}}))
+    try:
+        model(*inputs[:3], torch.tensor([8, 0]))
+    except RuntimeError:
+        print("an op's error stops the model")
+    """
+    output = processes.run_with_torch_alone(code, TMPDIR=tmp_path)
+    assert output == "packaged_mixed packaged_norm packaged_total\nan op's error stops the model"
+    assert not list(tmp_path.glob("tto-*"))
+
+
+def test_a_package_is_apart_from_the_ops_of_its_names_and_from_itself(on_the_cpu):
+    path, calls = on_the_cpu
+    tto.tvm_op("packaged::norm", NEGATIVE)
+    assert torch.ops.packaged.norm(torch.ones(2)).tolist() == [-1, -1]
+    for _ in range(2):
+        exec(textwrap.dedent(RUN.format(path=path, calls=calls)), {"torch": torch})
+
+
+def test_this_package_works_after_a_package_has_run(on_the_cpu, tmp_path):
+    path, calls = on_the_cpu
+    code = f"""
+    import torch{RUN.format(path=path, calls=calls)}
+    import torch_tvm_ops as tto
+    print(tto.tvm_op("packaged::norm", {NEGATIVE!r})(torch.ones(1)).item(), len(model(*inputs)))
+    """
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], cwd=processes.ROOT, capture_output=True
+    )
+    assert result.stdout == b"-1.0 3\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "message"),
+    [
+        ("model.zip", {}, r"must end in \.pt2"),
+        ("none/model.pt2", {}, "cannot write .* No such file"),
+        (
+            "model.pt2",
+            {"aot_inductor.package_cpp_only": True},
+            "with Inductor's aot_inductor.package_cpp_only = True",
+        ),
+        ("model.pt2", {"max_autotun": True}, "no option 'max_autotun'"),
+    ],
+)
+def test_what_package_refuses(file, options, message, tmp_path):
+    exported = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
+    with pytest.raises(tto.BundleError, match=message):
+        tto.package(exported, tmp_path / file, inductor_configs=options)
+    with pytest.raises(tto.BundleError, match=r"takes what torch\.export\.export returns, not ReLU"):
+        tto.package(torch.nn.ReLU(), tmp_path / "model.pt2")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_every_language_on_the_gpu(tmp_path):
+    from support import launchers
+
+    norm = tto.tvm_op("on_gpu::norm", languages.rms_norm, fuse=False)
+    cuda, triton, cute = (each.axpy(f"on_gpu::{each.__name__.lower()}") for each in languages.HANDWRITTEN)
+    total, launcher = (
+        languages.Cuda.accumulate("on_gpu::total"),
+        tto.torch_op("on_gpu::launcher", launchers.affine),
+    )
+
+    def model(x, w, sums):
+        y = norm(x + 1, w)
+        y = cute(triton(cuda(y, x), x, 0.5), y)
+        total(sums, y.sum(0))
+        return y * 2, launcher(y)
+
+    calls = [tuple(torch.randn(shape, device="cuda") for shape in ((n, 64), 64, 64)) for n in (32, 1, 37)]
+    path = packaged(model, calls[0], ({0: Dim("n", min=1, max=4096)}, None, None), tmp_path / "model.pt2")
+    code = f"""
+    torch.cuda.set_stream(torch.cuda.Stream())
+    {RUN.format(path=path, calls=record(model, calls, tmp_path / "calls.pt"))}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(*inputs)
+    print(*sorted({{event.name.split("_")[-2] for event in profile.events() if "::on_gpu" in event.name}}))
+    """
+    assert processes.run_with_torch_alone(code) == "cuda cute launcher norm total triton"
