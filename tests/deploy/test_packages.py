@@ -1,7 +1,5 @@
 """`package`, from an exported program to a process that has torch alone."""
 
-import subprocess
-import sys
 import textwrap
 
 import pytest
@@ -50,64 +48,50 @@ def mixed(
     return y.T, [attended.to(dtype), xs[1].index_select(0, rows)]
 
 
-@pytest.fixture(scope="module")
-def on_the_cpu(tmp_path_factory):
-    """A Relax op, a mutating TIR op from a bundle, and a traced op that calls the first."""
-    folder = tmp_path_factory.mktemp("package")
-    norm, traced = (
-        tto.tvm_op("packaged::norm", languages.rms_norm, fuse=False),
-        tto.torch_op("packaged::mixed", mixed),
-    )
+def test_packages_run_with_torch_alone_and_beside_other_definitions(tmp_path):
+    """A Relax op, a mutating TIR op from a bundle, and a traced op that calls the first. It is one test, as
+    each package takes long to compile."""
+    norm = tto.tvm_op("packaged::norm", languages.rms_norm, fuse=False)
+    traced = tto.torch_op("packaged::mixed", mixed)
     total, fused = languages.Tir.accumulate("packaged::total"), languages.Relax.axpy("packaged::fused")
-    tto.save(folder / "ops.tto", total.build(torch.ones(8), torch.ones(8)))
-    tto.load(folder / "ops.tto")
+    tto.save(tmp_path / "ops.tto", total.build(torch.ones(8), torch.ones(8)))
+    tto.load(tmp_path / "ops.tto")
 
     def model(x, w, sums, rows):
         y = norm(fused(x, x, 1.0), w)
         total(sums, y.sum(0))
         a, (b, c) = traced([y, w], None, rows, x.size(0))
-        return a + 1, b, c
+        return a, b, c
 
-    calls = [(torch.randn(n, 8), torch.randn(8), torch.randn(8), torch.tensor([5, 0])) for n in (4, 1, 37)]
-    path = packaged(model, calls[0], ({0: Dim("n", min=1)}, None, None, None), folder / "model.pt2")
-    return path, record(model, calls, folder / "calls.pt")
-
-
-def test_a_package_runs_with_torch_alone(on_the_cpu, tmp_path):
-    path, calls = on_the_cpu
-    code = f"""{RUN.format(path=path, calls=calls)}
+    inputs = [(torch.randn(n, 8), torch.randn(8), torch.randn(8), torch.tensor([5, 0])) for n in (4, 1, 37)]
+    path = packaged(model, inputs[0], ({0: Dim("n", min=1)}, None, None, None), tmp_path / "model.pt2")
+    run = RUN.format(path=path, calls=record(model, inputs, tmp_path / "calls.pt"))
+    code = f"""{run}
     with torch.profiler.profile() as profile:
         model(*inputs)
-    print(*sorted({{event.name.split("::")[1][:-2] for event in profile.events() if "packaged" in event.name}}))
+    print(*sorted({{event.name.split("_")[-2] for event in profile.events() if "::packaged" in event.name}}))
     try:
         model(*inputs[:3], torch.tensor([8, 0]))
     except RuntimeError:
         print("an op's error stops the model")
     """
     output = processes.run_with_torch_alone(code, TMPDIR=tmp_path)
-    assert output == "packaged_mixed packaged_norm packaged_total\nan op's error stops the model"
-    assert not list(tmp_path.glob("tto-*"))
+    assert output == "mixed norm total\nan op's error stops the model" and not list(tmp_path.glob("tto-*"))
 
-
-def test_a_package_is_apart_from_the_ops_of_its_names_and_from_itself(on_the_cpu):
-    path, calls = on_the_cpu
-    tto.tvm_op("packaged::norm", NEGATIVE)
-    assert torch.ops.packaged.norm(torch.ones(2)).tolist() == [-1, -1]
+    # Here the name gets another definition, and a second package. Each package is loaded twice.
+    norm, x = tto.tvm_op("packaged::norm", NEGATIVE, fuse=False), torch.ones(2)
+    other = packaged(norm, (x,), (None,), tmp_path / "other.pt2")
     for _ in range(2):
-        exec(textwrap.dedent(RUN.format(path=path, calls=calls)), {"torch": torch})
+        assert torch._inductor.aoti_load_package(other)(x).tolist() == norm(x).tolist() == [-1, -1]
+        exec(textwrap.dedent(run), {"torch": torch})
 
-
-def test_this_package_works_after_a_package_has_run(on_the_cpu, tmp_path):
-    path, calls = on_the_cpu
+    # A package's copy of tvm-ffi is there first, and then TVM comes.
     code = f"""
-    import torch{RUN.format(path=path, calls=calls)}
-    import torch_tvm_ops as tto
-    print(tto.tvm_op("packaged::norm", {NEGATIVE!r})(torch.ones(1)).item(), len(model(*inputs)))
+    model = torch._C._aoti.AOTIModelPackageLoader("{other}", "model", False, 1, -1)
+    model.run([x := torch.ones(2)])
+    print(tto.tvm_op("packaged::norm", {NEGATIVE!r})(x).tolist(), model.run([x])[0].tolist())
     """
-    result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)], cwd=processes.ROOT, capture_output=True
-    )
-    assert result.stdout == b"-1.0 3\n", result.stderr
+    assert processes.run(code, tmp_path) == "[-1.0, -1.0] [-1.0, -1.0]"
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ sys.modules.update(dict.fromkeys(["torch_tvm_ops", "tvm", "tvm_ffi", "cutlass"])
 import torch
 {code}
 mapped = open("/proc/self/maps").read()
-assert not [name for name in ("/tvm_ffi/", "/tvm/", "/nvidia_cutlass_dsl/", "/builds/") if name in mapped]
+assert not [name for name in ("/tvm_ffi/", "/tvm/lib/", "/nvidia_cutlass_dsl/", "/runtime.so", "/op.so") if name in mapped]
 """
 
 

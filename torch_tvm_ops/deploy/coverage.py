@@ -9,7 +9,7 @@ import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -71,10 +71,8 @@ class Coverage:
                     [*(c for c, _, _ in served), *excused, *self._invalid(site)], site.box
                 )
             except regions.Undecided as error:
-                condition = expr.text(error.args[0])
-                raise _refusal(
-                    site, f"it is not known to be served where this fails: {condition:.300}"
-                ) from None
+                text = expr.text(error.args[0])
+                raise _refusal(site, f"it is not known to be served where this fails: {text:.300}") from None
             if point is None:
                 break
             self._check_count(site, served, count, point)
@@ -150,9 +148,7 @@ class Coverage:
     def _check_count(site: Site, served: list[tuple[Expr, Facts, Match]], count: int, point: Point) -> None:
         """Refuses early what would plainly take too many builds."""
         for _, facts, found in served:
-            pins = [
-                c.args[0] for c in facts.conditions if facts.general and isinstance(c, Apply) and c.op == "=="
-            ]
+            pins = [c.args[0] for c in facts.conditions if facts.general and _fixes_a_size(c)]
             limits = dict.fromkeys(pins, MAX_SIZE // MAX_BUILDS) | dict.fromkeys(
                 facts.specialized, MAX_BUILDS
             )
@@ -163,6 +159,14 @@ class Coverage:
                     )
         if count == MAX_BUILDS:
             raise _refusal(site, f"after {MAX_BUILDS} builds it still has none for {_spelled(site, point)}")
+
+
+def _fixes_a_size(condition: Expr) -> TypeGuard[Apply]:
+    """As `next_pow2(d) == 1024` does. A comparison with 0 or 1 more likely has two sides, and no more."""
+    match condition:
+        case Apply("==", (_, int(value))):
+            return value > 1
+    return False
 
 
 def _step(value: Expr) -> int:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # Inductor's options that must have these values, for there to be a library that passes tensors by handle.
 _FIXED = {
     "fx_wrapper": False,
+    "triton.autotune_at_compile_time": True,  # Else Inductor runs the model before it has its bundle.
     "aot_inductor.package": True,
     "aot_inductor.output_path": "",
     "aot_inductor.package_cpp_only": False,

@@ -99,9 +99,7 @@ class _Writer:
         given = complete(definition.name, schema, *kernel.unflatten_args(kernel.inputs, kernel.constant_args))
         devices = (tensor.get_device() for tensor in kernel.inputs)
         device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
-        outputs = [
-            x for x in torch.utils._pytree.tree_leaves(kernel.outputs) if isinstance(x, ir.MultiOutput)
-        ]
+        outputs = _outputs(kernel)
         values: list[str] = []
         arguments = [
             self._argument(p, x, device, values) for p, x in zip(schema.parameters, given, strict=True)
@@ -119,8 +117,8 @@ class _Writer:
         wrapper.writelines([
             *(f"AtenTensorHandle {x.get_name()}_handle;" for x in outputs),
             "{",
-            f"static const tto::model::Op op({_text(definition.name)});",
-            f"op.call(op.handle, {_braced(f'tto::model::{value}' for value in values)}, {_braced(results)});",
+            f"static const tto::model::Op tto_op({_text(definition.name)});",
+            f"tto_op.call(tto_op.handle, {_braced(f'tto::model::{v}' for v in values)}, {_braced(results)});",
             "}",
             *(f"RAIIAtenTensorHandle {x.get_name()}({x.get_name()}_handle);" for x in outputs),
         ])  # fmt: skip
@@ -192,6 +190,13 @@ class _Writer:
     @staticmethod
     def _example(symbol: Any) -> Any:
         return V.graph.sizevars.shape_env.backed_var_to_val.get(symbol, TYPICAL_SIZE)
+
+
+def _outputs(kernel: Any) -> list[Any]:
+    """In later releases of torch, a call with one result is itself that buffer."""
+    if isinstance(kernel.layout, ir.Layout):
+        return [kernel]
+    return [x for x in torch.utils._pytree.tree_leaves(kernel.outputs) if isinstance(x, ir.MultiOutput)]
 
 
 def _code(value: Any) -> str:
