@@ -29,6 +29,11 @@ SQUARE = """
 def square(x: R.Tensor):
     return x * x
 """
+HALVE = """
+@R.function
+def halve(x: R.Tensor(("n",), "float32")):
+    return x * R.const(0.5, "float32")
+"""
 AXPY = """
 __global__ void axpy(const float* x, const float* y, float a, float* out, int n) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -68,6 +73,8 @@ def main(folder):
     tto.save(folder / "expressions.tto", [ramp.build(x[0].int(), arch=arch) for arch in ("cpu", "sm_90")])
     twice = tto.cuda_op("released::twice", TWICE, signature="(x: T[*n]) -> T[*n]")
     tto.save(folder / "tied.tto", [twice.build(x, arch=arch) for arch in ("cpu", "sm_90")])
+    halve = tto.tvm_op("released::halve", HALVE)
+    tto.save(folder / "cpp.tto", [halve.build(x[0], arch=arch) for arch in ("cpu", "sm_90")], for_cpp=True)
     (folder / "ops.pickle").write_bytes(pickle.dumps({"gate": gate, "add": tto.vector_add}))
 
 

@@ -3,6 +3,7 @@
 import ast
 import ctypes
 import json
+import platform
 import subprocess
 import zipfile
 import zlib
@@ -16,6 +17,7 @@ from torch import Tensor
 import torch_tvm_ops as tto
 from torch_tvm_ops.__main__ import main
 
+DATA = Path(__file__).parents[1] / "data"
 # `tto::load` for ctypes. It gives the ops' names, or the error.
 SHIM = """
 #include <torch_tvm_ops.h>
@@ -125,11 +127,6 @@ def test_calls_and_their_errors(shim, bundle):
     assert gradient.startswith("in_cpp::norm has no gradient in C++")
 
 
-def test_python_loads_such_a_bundle_too(bundle, tmp_path):
-    code = f'print(tto.load("{bundle}")["norm"](torch.ones(1, 2), torch.ones(2)).round().tolist())'
-    assert processes.run(code, tmp_path, PATH="") == "[[1.0, 1.0]]"
-
-
 def rewritten(bundle, path, change):
     with zipfile.ZipFile(bundle) as archive, zipfile.ZipFile(path, "w") as out:
         change(members := {name: archive.read(name) for name in archive.namelist()})
@@ -179,11 +176,24 @@ def test_a_damaged_library_is_refused_and_nothing_is_registered(shim, bundle, tm
 
 
 def test_files_that_are_not_for_cpp(shim, bundle, tmp_path):
-    for released in (Path(__file__).parents[1] / "data").glob("*/*.tto"):
+    for released in {*DATA.glob("*/*.tto")} - {*DATA.glob("*/cpp.tto")}:
         assert "no part for C++. Save it with tto.save(path, builds, for_cpp=True)" in load(shim, released)
     assert "No such file" in load(shim, tmp_path / "none.tto")
     (cut := tmp_path / "cut.tto").write_bytes(bundle.read_bytes()[:-100])
     assert "damaged, or not a bundle" in load(shim, cut)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundles hold x86-64 code")
+@pytest.mark.parametrize("released", sorted(DATA.glob("*/cpp.tto")), ids=lambda path: path.parent.name)
+def test_a_released_bundle_loads_in_python_and_under_its_torch_in_cpp(released, shim, tmp_path):
+    with zipfile.ZipFile(released) as archive:
+        release = json.loads(archive.read("manifest.json"))["runtime"]["torch"].partition("+")[0]
+    if release == torch.__version__.partition("+")[0]:
+        renamed = rewritten(released, tmp_path / "ops.tto", index_with(b"released::", b"earlier::"))
+        assert load(shim, renamed) == "earlier::halve" and torch.ops.earlier.halve(torch.ones(1)) == 0.5
+    else:
+        assert f"it is for torch {release}, and this is torch" in load(shim, released)
+    assert tto.load(released)["halve"](torch.ones(1)) == 0.5
 
 
 def test_an_op_that_calls_python_is_refused(name, tmp_path):
