@@ -16,6 +16,7 @@ from torch import Tensor
 
 import torch_tvm_ops as tto
 from torch_tvm_ops.__main__ import main
+from torch_tvm_ops.spec.target import CPUS, Target
 
 DATA = Path(__file__).parents[1] / "data"
 # `tto::load` for ctypes. It gives the ops' names, or the error.
@@ -213,25 +214,38 @@ def test_an_op_that_calls_python_is_refused(name, tmp_path):
 
 
 def test_only_the_code_that_the_machine_runs_is_loaded(shim, tmp_path):
-    """A made-up driver has a GPU of capability 8.6. CuteDSL's library needs a cudart, which the bundle has."""
+    """A made-up driver has a GPU of capability 8.6, and torch is told to use AVX2 at most. CuteDSL's library
+    needs a cudart, which the bundle has."""
     pytest.importorskip("cutlass")
     x = torch.empty(64, device="meta")
     cuda, cute = languages.Cuda.axpy("chosen::cuda"), languages.Cute.axpy("chosen::cute")
     builds = [cuda.build(x, x, arch=arch) for arch in ("sm_80", "sm_89", "sm_90")] + [
         cute.build(x, x, arch="sm_86")
     ]
+    relax, has_avx2 = (
+        languages.Relax.axpy("chosen::relax"),
+        Target("cpu_avx2").runs_on(Target.of(torch.device("cpu"))),
+    )
+    builds += [relax.build(x, x, arch=arch) for arch in (CPUS if has_avx2 else CPUS[:1])]
     tto.save(path := tmp_path / "ops.tto", builds, for_cpp=True)
     (source := tmp_path / "driver.cc").write_text(DRIVER)
     options = ["-shared", "-fPIC", "-DMAJOR=8", "-DMINOR=6", "-Wl,-soname,libcuda.so.1"]
     subprocess.run(["c++", *options, source, "-o", tmp_path / "libcuda.so.1"], check=True)
     code = f"""{LOAD.format(shim)}
     print(load("{path}"), open("/proc/self/maps").read())
+    assert torch.ops.chosen.relax(x := torch.ones(100_001), x).eq(3).all()
     """
-    output = processes.run_with_torch_alone(code, LD_LIBRARY_PATH=tmp_path)
+    output = processes.run_with_torch_alone(
+        code, LD_LIBRARY_PATH=tmp_path, ATEN_CPU_CAPABILITY="avx2" if has_avx2 else "default"
+    )
     with zipfile.ZipFile(path) as archive:
         variants = [v for op in json.loads(archive.read("manifest.json"))["ops"] for v in op["variants"]]
-    assert output.startswith("chosen::cuda chosen::cute ")
-    assert {v["facts"]["arch"] for v in variants if v["library"][:16] in output} == {"sm_80", "sm_86"}
+    assert output.startswith("chosen::cuda chosen::cute chosen::relax ")
+    assert {v["facts"]["arch"] for v in variants if v["library"][:16] in output} == {
+        "sm_80",
+        "sm_86",
+        *CPUS[: 1 + has_avx2],
+    }
 
 
 def test_the_command_finds_the_header(capsys):

@@ -36,10 +36,9 @@ from torch_tvm_ops.spec.symbolic_call import (
     map_leaves,
     match,
 )
-from torch_tvm_ops.spec.target import CPU, Target
+from torch_tvm_ops.spec.target import Target
 
 from .contents import Contents
-from .prebuilt import runs_on
 
 MAX_BUILDS = 64  # for one call
 MAX_SIZE = 2**40  # stands for no limit, of a size and of a tensor's elements
@@ -124,15 +123,15 @@ class Coverage:
             raise _refusal(site, f"for {_spelled(site, point)} it gives {gives}, but the model has {wanted}")
 
     def _served(self, site: Site) -> Iterator[tuple[Expr, Facts, Match]]:
-        """Each variant so far that every machine of the target's kind runs, with where it serves the call."""
-        definition, least_capable = site.definition, self._target if self._target.is_cuda else CPU
+        """Each variant so far that the target runs, with where it serves the call."""
+        definition = site.definition
         for signature, variants in self._contents.members(definition.name):
             if (found := match(definition.schema, signature, site.arguments, self._num_sms)) is None:
                 continue
             absent = {name for name in signature.inputs if found.arguments[name] is None}
             for facts in (variant.facts for variant in variants):
                 is_of_kind = (facts.dtypes, set(facts.absent)) == (found.dtypes, absent)
-                if is_of_kind and runs_on(Target(facts.arch), least_capable):
+                if is_of_kind and Target(facts.arch).runs_on(self._target):
                     fixed = [expr.apply("==", name, value) for name, value in facts.specialized.items()]
                     own = map(found.formula, (*fixed, *facts.conditions))
                     yield all_of([found.condition, *own]), facts, found

@@ -11,7 +11,7 @@ import torch
 from torch_tvm_ops.errors import BundleError
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.symbolic_call import symbols_of
-from torch_tvm_ops.spec.target import Target
+from torch_tvm_ops.spec.target import CPU, Target
 
 from . import bundle
 from .contents import Contents
@@ -97,3 +97,5 @@ def _add(contents: Contents, call: "Call", known: "Mapping[str, Symbol]") -> Non
     site = Site(call.definition, call.arguments, box, call.results, least)
     typical = {name: symbol.example for name, symbol in symbols.items()}
     Coverage(contents, target, target.num_sms(call.device)).add(site, typical)
+    if not target.is_cuda:  # for a machine that lacks this one's instructions
+        Coverage(contents, CPU, 1).add(site)
