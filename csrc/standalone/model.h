@@ -1,6 +1,6 @@
 // How the C++ that AOTInductor writes for a model calls our ops. pytorch/inductor/packaging.py puts this into
 // that file, after torch_tvm_ops.h. The package has a bundle beside the model's library, which the first call loads.
-#ifndef TTO_MODEL_H_  // It is pasted once for each of the model's graphs.
+#ifndef TTO_MODEL_H_
 #define TTO_MODEL_H_
 
 #include <initializer_list>

@@ -20,10 +20,11 @@ from .coverage import MAX_SIZE, Coverage, Site
 if TYPE_CHECKING:
     from torch_tvm_ops.pytorch.inductor.packaging import Call, Symbol
 
-# Inductor's options that must have these values, for there to be a library that passes tensors by handle.
+# Inductor's options that must have these values. Most are so that there is a library, with tensor handles.
 _FIXED = {
     "fx_wrapper": False,
     "triton.autotune_at_compile_time": True,  # Else Inductor runs the model before it has its bundle.
+    "aot_inductor.use_runtime_constant_folding": False,  # It folds a buffer that an op mutates.
     "aot_inductor.package": True,
     "aot_inductor.output_path": "",
     "aot_inductor.package_cpp_only": False,
