@@ -24,13 +24,14 @@ _MOVES = (
     ("relax", "compiler.operators", "sizes"),
     ("schedules", "compiler", "assemble rules"),
     ("schedules", "compiler.schedules",
-     "column_reduction elementwise long_reduction row_reduction scan scatter serial short_reduction "
-     "transpose"),
+     "column_reduction elementwise long_reduction row_reduction scan scatter short_reduction transpose"),
     ("schedules", "compiler.codegen", "context host kernel lanes online partials rows values"),
     ("tir", "frontends.tvmscript.tir", "compile expressions hazards lift reading threads"),
     ("toolchain", "builder", "locate nvidia process program"),
 )  # fmt: skip
 _NAMES = {f"{old}.{name}": f"{new}.{name}" for old, new, names in _MOVES for name in names.split()} | {
+    "compiler.schedules.serial": "compiler.schedules.cpu.vector_loops",
+    "schedules.serial": "compiler.schedules.cpu.vector_loops",
     "frontends.relax": "frontends.tvmscript.relax_op",
     "frontends.tir": "frontends.tvmscript.tir_op",
     "handwritten.cuda": "frontends.cuda.cuda_kernels",

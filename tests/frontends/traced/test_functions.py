@@ -405,3 +405,10 @@ def test_a_tensor_kept_from_an_earlier_trace_is_refused(name):
     op(torch.ones(3))
     with pytest.raises(tto.CompileError, match="from outside the function"):
         op(torch.ones(3, 3))
+
+
+def test_a_float_may_have_an_integer_for_its_default(name):
+    def function(x: Tensor, scale: float = 2, shifts: Sequence[float] = (1, 0.5)) -> Tensor:
+        return x * scale + shifts[0]
+
+    assert tto.torch_op(name, function)(torch.ones(2)).tolist() == [3, 3]

@@ -90,6 +90,8 @@ def _argument(parameter: inspect.Parameter) -> Argument:
         raise DefinitionError(f"the default of {name!r} can only be None")
     default = parameter.default if has_default else None
     default = tuple(default) if isinstance(default, list) else default
+    if default is not None and "float" in str(kind):  # As in `scale: float = 2`.
+        default = tuple(map(float, default)) if isinstance(default, tuple) else float(default)
     return Argument(name, kind, has_default, default, is_keyword_only)
 
 
