@@ -1,6 +1,7 @@
 """TVM's two code generators, as functions from TIR to CUDA source and to an object file."""
 
 import math
+import platform
 import struct
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ import tvm
 import tvm_ffi
 
 from torch_tvm_ops.builder import tvm_patches
+from torch_tvm_ops.errors import CompileError
 from torch_tvm_ops.spec.target import CPU, Target
 
 from .values import extern
@@ -54,6 +56,8 @@ def cuda_source(module: tvm.IRModule, target: Target) -> str:
 
 def host_object(module: tvm.IRModule, target: Target = CPU) -> tuple[bytes, str]:
     """Machine code for this machine's kind of CPU, and its LLVM text."""
+    if target != CPU and platform.machine() != "x86_64":
+        raise CompileError(f"{target.arch} is for x86-64, and this machine is {platform.machine()}")
     described = tvm.target.Target({"kind": "llvm", **_INSTRUCTION_SETS.get(target.arch, {})})
     built = tvm_ffi.get_global_func("target.build.llvm")(module, described)
     with tempfile.TemporaryDirectory(prefix="tto-") as folder:

@@ -32,7 +32,7 @@ from torch_tvm_ops.spec.dtypes import DTYPES
 
 from .account import Account
 from .context import shown
-from .kernel import Kernel, OwnLaunch
+from .kernel import Kernel, OwnLaunch, Sharing
 from .values import Parameter
 
 
@@ -157,15 +157,15 @@ class Host:
             launch = Launch(grid, block, cluster=cluster, about=about)
             self._program.launch(self._image, name, launch, parameters)
             return
-        if kernel.span:
-            self._share(name, kernel, parameters, about)
+        if kernel.sharing:
+            self._share(name, kernel.sharing, parameters, about)
             return
         self._program.actions.append(Action(f"run {name}, on one thread", about))
         self._program.declarations.append(f"int {name}({', '.join(t for t, _ in parameters) or 'void'});")
         self._emit(f"TTO_TRY({name}({', '.join(value for _, value in parameters)}));")
 
     def _share(
-        self, name: str, kernel: Kernel, parameters: list[tuple[str, str]], about: list[Detail]
+        self, name: str, sharing: Sharing, parameters: list[tuple[str, str]], about: list[Detail]
     ) -> None:
         """Among torch's threads, which are passed the parameters as one struct."""
         program, types = self._program, [ctype for ctype, _ in parameters]
@@ -179,11 +179,11 @@ class Host:
             f"  return {name}({given}begin, end);\n}}"
         )
         program.declarations += [declaration] * (declaration not in program.declarations)
-        count, grain = map(self._integer, (kernel.grid, kernel.block))
+        count, grain = map(self._integer, (sharing.tasks, sharing.grain))
         values = ", ".join(value for _, value in parameters)
         self._emit(f"TTO_TRY(tto_share({name}_tasks, &({name}_arguments){{{values}}}, {count}, {grain}));")
-        least = explanation.shown_value(index.to_expr(kernel.block))
-        tasks = f"{shown(kernel.grid)}, of which a thread takes at least {least}"
+        least = explanation.shown_value(index.to_expr(sharing.grain))
+        tasks = f"{shown(sharing.tasks)}, of which a thread takes at least {least}"
         program.actions.append(Action(f"run {name}", [*about, ("tasks", tasks)]))
 
     def _call(self, call: Call) -> None:

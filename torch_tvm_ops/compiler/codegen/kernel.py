@@ -22,6 +22,15 @@ from .values import Shared, Values, extern, number, storage_dtype, vector_format
 THREAD_WORK = 2**17  # instructions, below which waking another of the CPU's threads costs more than it saves
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """How the CPU's threads share a kernel."""
+
+    tasks: Node
+    grain: Node  # A thread takes at least so many.
+    bounds: list[Any]  # the parameters for a thread's first task, and for the one after its last
+
+
 class Variable:
     """A register that changes, such as an accumulator."""
 
@@ -48,9 +57,7 @@ class Kernel(Values):
         self.original: Kernel | None = None  # of one that only repeats it on other tensors
         self.headers: set[str] = set()  # those of csrc/kernels that it needs besides collectives.cuh
         self.grid = self.block = self.cluster = index.ONE
-        self.span: list[
-            Any
-        ] = []  # On the CPU, the first and last of a thread's tasks, if threads share them.
+        self.sharing: Sharing | None = None
         self._threads: list[tuple[Any, int]] = []
 
     def launch(self, grid: Index, block: Index, max_block: int = 1024) -> tuple[Node, Node]:
@@ -64,10 +71,19 @@ class Kernel(Values):
             self.known[axis] = self.let(tirx.Cast(self.word, variable), "i")
         return numbers
 
-    def share(self, tasks: Index, work: Index) -> None:
+    def share(self, tasks: Index, work: Index) -> Sharing:
         """On the CPU: has torch's threads share so many tasks, of so many instructions each."""
-        self.grid, self.block = index.of(tasks), index.ceildiv(THREAD_WORK, index.maximum(work, 1))
-        self.span = [ir.Var("begin", "int64"), ir.Var("end", "int64")]
+        grain = index.ceildiv(THREAD_WORK, index.maximum(work, 1))
+        self.sharing = Sharing(index.of(tasks), grain, [ir.Var("begin", "int64"), ir.Var("end", "int64")])
+        return self.sharing
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [
+            *self.pointers.values(),
+            *self.parameters.values(),
+            *(self.sharing.bounds if self.sharing else ()),
+        ]
 
     def capture(self, value: Any, dtype: str) -> Node:
         """A node for what a TIR expression gives at this point."""
@@ -205,7 +221,7 @@ class Kernel(Values):
 
     def function(self, name: str) -> Any:
         declarations = [tirx.DeclBuffer(self.buffers[t], data=p) for t, p in self.pointers.items()]
-        parameters = [*self.pointers.values(), *self.parameters.values(), *self.span]
+        parameters = self.arguments
         attributes = {"global_symbol": name, "tirx.noalias": True}
         if not self.on_gpu:
             body = _sequence([*declarations, *self.statements, tirx.Return(number(0, "int32"))])

@@ -9,5 +9,6 @@ heuristics decide whether a loop is vectorised.
 | memory.py | Loads and stores of a vector's lanes, wherever they lie |
 | code.py | What rules write with: nodes to values, and sweeps along an axis |
 | nest.py | A group as loops, and the share of them that a thread takes |
+| reductions.py | Totals' dtypes, and the parts that a long reduction is cut into |
 | stash.py | Keeps a costly value from one pass over a row for the next |
 """

@@ -1,6 +1,7 @@
 """The graph's operations and casts, on scalars or vectors. A narrow float is carried as a float32."""
 
 from torch_tvm_ops.builder import numerics
+from torch_tvm_ops.compiler.ir.kinds import FUNCTIONS
 from torch_tvm_ops.compiler.ir.node import INDEX
 from torch_tvm_ops.spec import dtypes
 
@@ -13,12 +14,10 @@ _ON_FLOATS = {
 }  # fmt: skip
 # A "?" becomes "s" or "u".
 _ON_INTEGERS = {
-    "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor", "shl": "shl",
+    "add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor",
     "lt": "icmp ?lt", "le": "icmp ?le", "eq": "icmp eq", "ne": "icmp ne",
 }  # fmt: skip
-_INTRINSICS = {
-    name: name for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "round", "rint", "copysign", "fma")
-}
+_INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "trunc", "round", "rint", "copysign", "fma")
 
 
 def element_of(dtype: str) -> str:
@@ -60,6 +59,7 @@ class Arithmetic(Function):
         if dtype == "float32" and hasattr(Functions, op):
             result: Value = getattr(Functions(self), op)(a)
             return result
+        assert op in FUNCTIONS, f"{op} is not an operation on floats"
         return self.call(op + "f" * (dtype == "float32"), a.element, *operands)
 
     def _extreme(self, op: str, a: Value, b: Value) -> Value:

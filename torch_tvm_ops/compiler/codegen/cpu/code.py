@@ -24,6 +24,7 @@ from .llvm import Value, constant, constants
 
 WIDTH = 16  # lanes: two registers of AVX2, so that two chains of a sum overlap, or one of AVX-512
 Placement = Mapping[Node, Node]
+Span = tuple[Node, Node]  # a start and a stop
 _FAULTS = (OUT_OF_BOUNDS, DIVISION_BY_ZERO)  # A function returns 0, or the number of one, from 1.
 BEGIN, END = Value("%begin", "i64"), Value("%end", "i64")
 
@@ -34,7 +35,7 @@ class _Caller(Kernel):
     text: Callable[[str], str]  # for a name
 
     def function(self, name: str) -> Any:
-        self.statements, given = [], [*self.pointers.values(), *self.parameters.values(), *self.span]
+        self.statements, given = [], self.arguments
         status = self.let(extern("int32", f"{name}_body", *given))
         for code, (kind, message) in enumerate(_FAULTS, 1):
             self.fail_if(tirx.EQ(status, number(code, "int32")), TRUE, kind, message)
@@ -58,7 +59,7 @@ class Code(Arithmetic):
         self.known: ChainMap[Node, Value] = ChainMap()
         self._arrays: dict[Tensor, Value] = {}
 
-    def finished(self) -> Kernel:
+    def to_kernel(self) -> Kernel:
         kernel = self.kernel
         pointers = [Value(f"%p{position}", "ptr") for position in range(len(kernel.pointers))]
         given = [*pointers, *map(self._parameter, kernel.parameters), BEGIN, END]
@@ -98,7 +99,7 @@ class Code(Arithmetic):
         self.known, self.lanes = outside
 
     @contextlib.contextmanager
-    def count(self, stop: Node, start: Node = ZERO) -> Iterator[Node]:
+    def count(self, start: Node, stop: Node) -> Iterator[Node]:
         if index.sub(stop, start) is index.ONE:
             yield start
             return
@@ -107,17 +108,32 @@ class Code(Arithmetic):
             yield self.position(turn, stop if index.is_uniform(stop) else None)
 
     @contextlib.contextmanager
-    def spanned(self, axes: Sequence[Node], spans: Iterable[tuple[Node, Node]]) -> Iterator[dict[Node, Node]]:
+    def spanned(self, axes: Sequence[Node], spans: Iterable[Span]) -> Iterator[dict[Node, Node]]:
         """A loop for each axis, from its start to its stop."""
         with contextlib.ExitStack() as loops:
-            turns = [loops.enter_context(self.count(stop, start)) for start, stop in spans]
+            turns = [loops.enter_context(self.count(*span)) for span in spans]
             yield dict(zip(axes, turns, strict=True))
+
+    @contextlib.contextmanager
+    def pieces(self, start: Node, stop: Node, size: int) -> Iterator[Span]:
+        """A loop over pieces of this size, and a last one that may be shorter."""
+        count = index.div(
+            index.add(index.sub(stop, start), size - 1), size
+        )  # ceildiv is for the host's sizes.
+        with self.count(ZERO, count) as number:
+            low = index.add(start, index.mul(number, size))
+            yield (
+                low,
+                stop
+                if count is index.ONE
+                else self.position(self.value(index.minimum(index.add(low, size), stop))),
+            )
 
     def sweep(self, start: Node, stop: Node, width: int, body: Callable[[Node], None]) -> None:
         """Calls `body` with a vector of positions: once for a loop over whole vectors, and once for the last
         few positions. `width` divides `start`."""
         if width == 1:
-            with self.count(stop, start) as position:
+            with self.count(start, stop) as position:
                 body(position)
             return
         lane, whole = index.axis(width), index.div(stop, width)

@@ -13,17 +13,8 @@ from torch_tvm_ops.compiler.codegen.columns import reduces_columns
 from torch_tvm_ops.compiler.codegen.context import Context, Declined
 from torch_tvm_ops.compiler.codegen.cpu.code import Code, Placement
 from torch_tvm_ops.compiler.codegen.cpu.llvm import Variable
-from torch_tvm_ops.compiler.codegen.cpu.nest import (
-    Nest,
-    Parts,
-    chain_dtype,
-    identity,
-    objection,
-    piece,
-    tasks,
-    total_dtype,
-    width_for,
-)
+from torch_tvm_ops.compiler.codegen.cpu.nest import Nest, piece, tasks, width_for
+from torch_tvm_ops.compiler.codegen.cpu.reductions import Parts, chain_dtype, identity, objection, total_dtype
 from torch_tvm_ops.compiler.codegen.cpu.stash import Stash
 from torch_tvm_ops.compiler.codegen.kernel import Kernel
 from torch_tvm_ops.compiler.ir import index, scalar
@@ -35,6 +26,7 @@ from torch_tvm_ops.compiler.passes.inlining import read
 
 STRIP, SCALAR_STRIP = 512, 4
 DEPTH, SCALAR_DEPTH = 8, 64  # steps down at a time
+_Loop = Callable[[Callable[[Placement], None]], None]  # It calls its argument inside the loop.
 
 
 def plan(context: Context, group: Group) -> Group | Declined | None:
@@ -69,7 +61,7 @@ def kernels(context: Context, nest: Nest, may_split: bool = True) -> list[Kernel
         else:
             strip.along(lambda at, _: code.finish(nest.with_role("reduce", "row"), at))
             strip.finish(stash)
-    return [code.finished(), *(kernels(context, parts.combination(nest), may_split=False) if parts else ())]
+    return [code.to_kernel(), *(kernels(context, parts.combination(nest), may_split=False) if parts else ())]
 
 
 @dataclass
@@ -106,35 +98,31 @@ class _Strip:
         self.along(fill)
         return arrays
 
-    def _descend(
-        self, body: Callable[[Placement, Node, Callable[[Callable[[Placement], None]], None]], None]
-    ) -> None:
-        """`body` is called all along the strip for each few steps down, and is given the loop over those."""
+    def _descend(self, body: Callable[[Node, _Loop], None]) -> None:
+        """for each few steps down:
+        for each vector along the strip:
+            body(its place in the strip, the loop over those steps)
+        """
         code, (*others, inner) = self.code, self.nest.columns
         spans = [self.down, *((ZERO, index.extent(axis)) for axis in self.nest.columns[1:])]
         (start, stop), depth = spans.pop(), SCALAR_DEPTH if self.width == 1 else DEPTH
-        with (
-            code.spanned(others, spans) as outside,
-            code.count(index.div(index.add(index.sub(stop, start), depth - 1), depth)) as turn,
-        ):
-            low = index.add(start, index.mul(turn, depth))
-            high = code.position(code.value(index.minimum(index.add(low, depth), stop)))
+        with code.spanned(others, spans) as outside, code.pieces(start, stop, depth) as steps:
 
             def few(at: Placement, slot: Node) -> None:
                 def loop(each: Callable[[Placement], None]) -> None:
-                    with code.count(high, low) as column:
+                    with code.count(*steps) as column:
                         if self.nest.group.is_reversed:
                             column = code.position(code.value(index.sub(index.sub(stop, 1), column)))
                         each({**at, **outside, inner: column})
 
-                body(at, slot, loop)
+                body(slot, loop)
 
             self.along(few)
 
     def reduce(self, steps: list[Step], stash: Stash | None) -> None:
         code, arrays = self.code, self._start(steps, lambda step: identity(step, total_dtype(step)))
 
-        def body(_: Placement, slot: Node, loop: Callable[[Callable[[Placement], None]], None]) -> None:
+        def body(slot: Node, loop: _Loop) -> None:
             chains = [
                 Variable(code, code.spread(code.value(identity(s, chain_dtype(s))), self.width))
                 for s in steps
@@ -174,7 +162,7 @@ class _Strip:
             scans, lambda s: scalar.const(0, "float32") if s.kind == AFFINE else identity(s, total_dtype(s))
         )
 
-        def body(_: Placement, slot: Node, loop: Callable[[Callable[[Placement], None]], None]) -> None:
+        def body(slot: Node, loop: _Loop) -> None:
             totals = [Variable(code, code.bits_at(array, slot)) for array in arrays]
 
             def each(at: Placement) -> None:

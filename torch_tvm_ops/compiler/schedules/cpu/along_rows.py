@@ -3,19 +3,10 @@ over it to the next. Each lane has a chain of its own, and those are combined at
 
 from torch_tvm_ops.compiler.codegen.columns import reduces_columns
 from torch_tvm_ops.compiler.codegen.context import Context, Declined
-from torch_tvm_ops.compiler.codegen.cpu.code import Code, Placement
+from torch_tvm_ops.compiler.codegen.cpu.code import Code, Placement, Span
 from torch_tvm_ops.compiler.codegen.cpu.llvm import Value, Variable
-from torch_tvm_ops.compiler.codegen.cpu.nest import (
-    Nest,
-    Parts,
-    chain_dtype,
-    identity,
-    objection,
-    piece,
-    tasks,
-    total_dtype,
-    width_for,
-)
+from torch_tvm_ops.compiler.codegen.cpu.nest import Nest, piece, tasks, width_for
+from torch_tvm_ops.compiler.codegen.cpu.reductions import Parts, chain_dtype, identity, objection, total_dtype
 from torch_tvm_ops.compiler.codegen.cpu.stash import Stash
 from torch_tvm_ops.compiler.codegen.kernel import Kernel
 from torch_tvm_ops.compiler.ir import index, scalar
@@ -27,8 +18,7 @@ from torch_tvm_ops.compiler.passes.fusion import Group, Step
 
 from . import across_rows
 
-BLOCK = 1024
-Span = tuple[Node, Node]
+BLOCK = 1024  # elements, after which the lanes' chains are combined, and so stay short
 
 
 def plan(context: Context, group: Group) -> Group | Declined | None:
@@ -67,7 +57,10 @@ def schedule(context: Context, group: Group) -> list[Kernel]:
                     code.finish(elements, stash.recalled(here) if stash else here)
 
                 code.sweep(*spans[-1], width, body)
-    return [code.finished(), *(across_rows.kernels(context, parts.combination(nest), False) if parts else ())]
+    return [
+        code.to_kernel(),
+        *(across_rows.kernels(context, parts.combination(nest), False) if parts else ()),
+    ]
 
 
 def _totals(
@@ -81,9 +74,8 @@ def _totals(
 ) -> list[Value]:
     """One pass over the row."""
     totals = [Variable(code, code.value(identity(step, total_dtype(step)))) for step in steps]
-    (*others, inner), (start, stop) = nest.columns, spans[-1]
-    blocks = index.div(index.add(index.sub(stop, start), BLOCK - 1), BLOCK)
-    with code.spanned(others, spans[:-1]) as outside, code.count(blocks) as block:
+    *others, inner = nest.columns
+    with code.spanned(others, spans[:-1]) as outside, code.pieces(*spans[-1], BLOCK) as block:
         empties = [code.spread(code.value(identity(step, chain_dtype(step))), width) for step in steps]
         chains = [Variable(code, empty) for empty in empties]
 
@@ -96,13 +88,7 @@ def _totals(
             if stash:
                 stash.keep(code, steps, here)
 
-        low = index.add(start, index.mul(block, BLOCK))
-        high = (
-            stop
-            if blocks is index.ONE
-            else code.position(code.value(index.minimum(index.add(low, BLOCK), stop)))
-        )
-        code.sweep(low, high, width, body)
+        code.sweep(*block, width, body)
         for step, chain, total in zip(steps, chains, totals, strict=True):
             more = code.cast(_combined(code, step, chain.get()), chain_dtype(step), total_dtype(step))
             total.set(code.operation(step.kind, total_dtype(step), total.get(), more))

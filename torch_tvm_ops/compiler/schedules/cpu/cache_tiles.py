@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from torch_tvm_ops.compiler.codegen.context import Context, Declined
 from torch_tvm_ops.compiler.codegen.cpu import memory
 from torch_tvm_ops.compiler.codegen.cpu.arithmetic import stored_element
-from torch_tvm_ops.compiler.codegen.cpu.code import WIDTH, Code, Placement
+from torch_tvm_ops.compiler.codegen.cpu.code import WIDTH, Code, Placement, Span
 from torch_tvm_ops.compiler.codegen.cpu.llvm import Value
 from torch_tvm_ops.compiler.codegen.cpu.nest import Nest, piece, tasks
 from torch_tvm_ops.compiler.codegen.kernel import Kernel
 from torch_tvm_ops.compiler.ir import index
+from torch_tvm_ops.compiler.ir.index import ZERO
 from torch_tvm_ops.compiler.ir.node import Node, substitute
 from torch_tvm_ops.compiler.ir.tensor import Tensor, positions
 from torch_tvm_ops.compiler.passes.fusion import Group
@@ -22,7 +23,6 @@ from torch_tvm_ops.compiler.passes.inlining import read
 SQUARE = 8
 LINES, LENGTH = 32, 128  # of a tile, as the output sees it
 MAX_STAGED = 4
-Span = tuple[Node, Node]
 
 
 @dataclass
@@ -70,7 +70,7 @@ def schedule(context: Context, plan: Plan) -> list[Kernel]:
             piece(code, along, LENGTH, index.extent(last)),
         )
         tiles = {node: _staged(code, node, at, {across: lines, last: run}) for node in plan.staged}
-        with code.count(lines[1], lines[0]) as line:
+        with code.count(*lines) as line:
 
             def body(position: Node) -> None:
                 slot = index.add(index.mul(index.sub(line, lines[0]), LENGTH), index.sub(position, run[0]))
@@ -78,7 +78,7 @@ def schedule(context: Context, plan: Plan) -> list[Kernel]:
                 code.finish(plan.nest.group.steps, at | cached | {across: line, last: position})
 
             code.sweep(*run, WIDTH, body)
-    return [code.finished()]
+    return [code.to_kernel()]
 
 
 def _staged(code: Code, node: Node, at: Placement, spans: dict[Node, Span]) -> Tensor:
@@ -95,7 +95,7 @@ def _staged(code: Code, node: Node, at: Placement, spans: dict[Node, Span]) -> T
         return code.address(code.base(node.attr), element, code.value(substitute(node.args[0], place)))
 
     squares = [code.position(code.value(index.div(extent, SQUARE))) for extent in (heights, lengths)]
-    with code.count(squares[1]) as j, code.count(squares[0]) as i:
+    with code.count(ZERO, squares[1]) as j, code.count(ZERO, squares[0]) as i:
         line, column = index.mul(i, SQUARE), index.mul(j, SQUARE)
         loaded = [
             code.load(address(line, index.add(column, k), False), element, SQUARE) for k in range(SQUARE)
@@ -103,10 +103,8 @@ def _staged(code: Code, node: Node, at: Placement, spans: dict[Node, Span]) -> T
         for k, vector in enumerate(memory.transposed(code, loaded)):
             code.store(vector, address(index.add(line, k), column, True))
     covered = [index.mul(count, SQUARE) for count in squares]
-    for rows, columns in (
-        ((heights, covered[0]), (lengths,)),
-        ((covered[0],), (lengths, covered[1])),
-    ):  # the edges
+    below, beside = ((covered[0], heights), (ZERO, lengths)), ((ZERO, covered[0]), (covered[1], lengths))
+    for rows, columns in (below, beside):  # The edges that whole squares leave go one element at a time.
         with code.count(*rows) as line, code.count(*columns) as column:
             code.store(code.load(address(line, column, False), element), address(line, column, True))
     return tile

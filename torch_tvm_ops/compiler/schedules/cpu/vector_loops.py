@@ -34,4 +34,4 @@ def schedule(context: Context, group: Group) -> list[Kernel]:
                 code.finish(nest.group.steps, at | dict(zip(outer, places, strict=True)) | {last: position})
 
         code.sweep(*piece(code, number, PIECE, length), width, body)
-    return [code.finished()]
+    return [code.to_kernel()]

@@ -1,7 +1,7 @@
 """Kernels that run a function's statements in the order written, for when no graph can express it.
 
-On the CPU that is one function. On the GPU each outermost nest is a kernel, with a thread for each
-turn of the loops that are proved independent. The expressions are the graph's own, so the arithmetic,
+Each outermost nest is a kernel. The GPU has a thread for each turn of the loops that are proved
+independent, and the CPU's threads share those turns. The expressions are the graph's own, so the arithmetic,
 and the checks of indices and divisors, are the same as in a scheduled kernel.
 """
 
@@ -213,8 +213,8 @@ class _Writer:
             self._write(body)
             return
         kernel, extents = self._kernel, [loop.args[0] for loop in parallel]
-        kernel.share(size := index.product(extents), _work(body))
-        begin, end = (kernel.capture(bound, INDEX) for bound in kernel.span)
+        sharing = kernel.share(size := index.product(extents), _work(body))
+        begin, end = (kernel.capture(bound, INDEX) for bound in sharing.bounds)
         with kernel.loop(index.sub(end, begin)) as turn:
             turns = index.unflatten(kernel.position(index.add(begin, turn), size), extents)
             kernel.known.update(zip(parallel, map(kernel.value, turns), strict=True))
