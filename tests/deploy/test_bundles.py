@@ -204,6 +204,13 @@ def test_the_version_1_manifest_is_read():
     assert op.gradients == ["x", "w"] and len(op.backward) == 2 and op.batch_dim == "n"
 
 
+@pytest.mark.parametrize("part", ["variants", "backward"])
+def test_a_later_expression_in_any_guard_needs_the_later_version(part):
+    document = json.loads(VERSION_1.read_bytes())
+    document["ops"][0][part][0]["facts"]["guards"].append("(n if d > 1 else d) > 0")
+    assert manifest.read(json.dumps(document | {"version": 1.3}).encode()).version == 1.3
+
+
 ANY_RANK = "@R.function\ndef f(x: R.Tensor):\n    return x * x"
 
 

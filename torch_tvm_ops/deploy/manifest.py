@@ -92,7 +92,7 @@ def _has_later_expressions(op: StoredOp) -> bool:
     """Those that a reader of format 1.2 does not know."""
     signature = op.signature
     later = {*signature.traits, *[expr.NUM_SMS] * signature.has_num_sms}
-    guards = [condition for variant in op.variants for condition in variant.facts.conditions]
+    guards = [condition for each in (*op.variants, *op.backward) for condition in each.facts.conditions]
     return any(
         expr.has_choice(value) or not later.isdisjoint(expr.symbols(value))
         for value in (*signature.expressions, *guards)
