@@ -1,5 +1,7 @@
 """What a package builds for a call's range of sizes. A bundle of it is tried at those sizes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import languages
@@ -63,6 +65,21 @@ def test_only_the_smallest_sizes_may_go_unserved(name):
     assert len(covered(op, [tensor("n")], range(1, 9), least={"n": 2}).members(name)) == 1
     with pytest.raises(tto.BundleError, match=rf"{name}: it cannot be built for \(x = float32\[1\]\)"):
         covered(op, [tensor("n")], range(1, 9))
+
+
+def test_sizes_that_the_model_rules_out_may_go_unserved(name, tmp_path):
+    @tto.torch_op(name)
+    def op(x: Tensor, at: int) -> Tensor:
+        return x.narrow(0, at, 2).sort().values
+
+    site = Site(op._definition, [tensor("n"), Number("int", "at")], {"n": range(2, 99), "at": range(99)})
+    with pytest.raises(tto.BundleError, match=r"(?s)it cannot be built for .*torch\._check"):
+        Coverage(Contents(with_gradients=False), Target("cpu"), 1).add(site)
+    site, contents = replace(site, checks=[expr.parse("at + 2 <= n")]), Contents(with_gradients=False)
+    Coverage(contents, Target("cpu"), 1).add(site, {"n": 8, "at": 98})
+    op = reloaded(contents, name, tmp_path)
+    for n, at in ((2, 0), (3, 1), (98, 0), (98, 96)):
+        assert op(torch.arange(n * 1.0), at).tolist() == [at, at + 1]
 
 
 def test_a_specialised_size_of_an_op_that_another_calls(name, tmp_path):

@@ -81,9 +81,11 @@ def bundle(tmp_path_factory):
     return path
 
 
-def test_the_example_runs_a_package_and_a_bundle(device, tmp_path):
+def test_the_example_runs_a_package_and_a_bundle(device, tmp_path, monkeypatch):
     from examples import serve
 
+    if device == "cuda":
+        libtorch.offer_cuda(monkeypatch, tmp_path)
     serve.write(tmp_path, device, libtorch.QUICKLY)
     program = libtorch.build(processes.ROOT / "examples/serve.cc", tmp_path / "serve")
     row = torch.arange(3.0).softmax(0).tolist()

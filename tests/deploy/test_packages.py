@@ -116,10 +116,46 @@ def test_what_package_refuses(file, options, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_freezing_refuses_an_op_that_mutates(name, tmp_path):
+    total = languages.Tir.accumulate(name)
+
+    class Model(torch.nn.Module):
+        def forward(self, sums, x):
+            total(sums, x)
+            return sums * 2
+
+    exported = torch.export.export(Model(), (torch.ones(2), torch.ones(2)))
+    for each in (exported, exported.run_decompositions({})):
+        with pytest.raises(tto.BundleError, match=f"{name} with Inductor's freezing"):
+            tto.package(each, tmp_path / "model.pt2", inductor_configs={"freezing": True})
+
+
+def test_freezing_does_not_fold_a_random_op(name):
+    from torch._inductor.constant_folding import constant_fold
+
+    from torch_tvm_ops.pytorch.inductor import packaging
+
+    @tto.torch_op(name)
+    def noise(x: Tensor) -> Tensor:
+        return torch.rand_like(x)
+
+    graph, overload = torch.fx.Graph(), noise._definition.overload
+    graph.output(graph.call_function(overload, (graph.get_attr("weight"),)))
+    with packaging.taking_calls({}):
+        constant_fold(module := torch.fx.GraphModule({"weight": torch.ones(2)}, graph))
+    assert module.graph.find_nodes(op="call_function", target=overload)
+
+
+def test_a_dynamic_number_as_an_input_is_refused(tmp_path):
+    with pytest.raises(tto.BundleError, match="input 'args_1' is a dynamic number"):
+        packaged(torch.add, (torch.ones(2), 3), (None, Dim.DYNAMIC), tmp_path / "model.pt2")
+
+
 @pytest.mark.gpu
-def test_every_language_on_the_gpu(tmp_path):
+def test_every_language_on_the_gpu(tmp_path, monkeypatch):
     from support import launchers
 
+    libtorch.offer_cuda(monkeypatch, tmp_path)
     norm = tto.tvm_op("on_gpu::norm", languages.rms_norm, fuse=False)
     cuda, triton, cute = (each.axpy(f"on_gpu::{each.__name__.lower()}") for each in languages.HANDWRITTEN)
     total, launcher = (

@@ -1,10 +1,25 @@
 """Builds C++ against libtorch, as a user would."""
 
+import os
 import subprocess
+from pathlib import Path
+
+import torch
 
 from torch_tvm_ops.builder import locate, standalone
 
 QUICKLY = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+
+
+def offer_cuda(monkeypatch, folder):
+    """AOTInductor needs a toolkit's headers and libcuda.so, and finds them only where they usually are."""
+    torch.cuda.init()
+    mapped = Path("/proc/self/maps").read_text().split()
+    (folder / "libcuda.so").symlink_to(next(word for word in mapped if "/libcuda.so" in word))
+    headers = [each for each in locate.cuda_includes() if (each / "crt/host_defines.h").exists()]
+    for variable, folders in (("CPATH", headers[-1:]), ("LIBRARY_PATH", [folder])):
+        for each in folders:
+            monkeypatch.setenv(variable, str(each), prepend=os.pathsep)
 
 
 def build(source, output, *flags):

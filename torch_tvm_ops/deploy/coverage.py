@@ -53,6 +53,7 @@ class Site:
     # The least sizes that must be served. Below them, an op that cannot be built raises when it is called.
     least: Point | None = None
     given: Expr = 1  # It is called only where this holds.
+    checks: Sequence[Expr] = ()  # the model's own. Where one fails, the op need not be served.
 
 
 class Coverage:
@@ -60,7 +61,7 @@ class Coverage:
         self._contents, self._target, self._num_sms = contents, target, num_sms
 
     def add(self, site: Site, typical: Point | None = None) -> None:
-        if typical is not None:
+        if typical is not None and all(regions.holds(check, typical) for check in site.checks):
             self._build(site, typical, general=False)
         excused = [expr.apply("not", site.given), *_oversized(site.arguments)]
         for count in range(MAX_BUILDS + 1):
@@ -78,9 +79,9 @@ class Coverage:
             try:
                 self._build(site, point, general=True)
             except BundleError:
-                if not (small := [s for s, n in (site.least or {}).items() if point[s] < n]):
+                if not (excuses := _excuses(site, point)):
                     raise
-                excused.append(all_of([expr.apply("==", symbol, point[symbol]) for symbol in small]))
+                excused += excuses
         for condition, facts, found in served:
             for call in facts.callees if regions.is_possible(condition, site.box) else ():
                 self.add(_callee(site, condition, found, call))
@@ -160,6 +161,14 @@ class Coverage:
             raise _refusal(site, f"after {MAX_BUILDS} builds it still has none for {_spelled(site, point)}")
 
 
+def _excuses(site: Site, point: Point) -> list[Expr]:
+    """Why a call that cannot be built may raise, as conditions that hold for it and for its like."""
+    if failed := [check for check in site.checks if not regions.holds(check, point)]:
+        return [expr.apply("not", check) for check in failed]
+    small = [expr.apply("==", s, point[s]) for s, n in (site.least or {}).items() if point[s] < n]
+    return [all_of(small)] if small else []
+
+
 def _fixes_a_size(condition: Expr) -> TypeGuard[Apply]:
     """As `next_pow2(d) == 1024` does. A comparison with 0 or 1 more likely has two sides, and no more."""
     match condition:
@@ -212,7 +221,7 @@ def _callee(caller: Site, condition: Expr, found: Match, call: dict[str, Any]) -
     described = complete(definition.name, definition.schema, call["arguments"])
     pairs = zip(definition.schema.parameters, described, strict=True)
     arguments = [map_leaves(functools.partial(argument, parameter), value) for parameter, value in pairs]
-    return Site(definition, arguments, box, (), least, all_of([caller.given, condition]))
+    return Site(definition, arguments, box, (), least, all_of([caller.given, condition]), caller.checks)
 
 
 def _spell(value: Any) -> str:
@@ -228,5 +237,6 @@ def _spelled(site: Site, point: Point) -> str:
 
 def _refusal(site: Site, problem: str) -> BundleError:
     advice = "\nNarrow the ranges in dynamic_shapes, as with Dim(min=..., max=...) or 8 * Dim(...)"
+    advice += ", or rule such sizes out with torch._check in the model"
     is_dynamic = any(len(values) > 1 for values in site.box.values())
     return BundleError(f"cannot package {site.definition.name}: {problem}{advice * is_dynamic}")

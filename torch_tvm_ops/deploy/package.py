@@ -72,6 +72,12 @@ def _options(exported_program: object, path: Path, given: Mapping[str, Any]) -> 
         )
     if exported_program.example_inputs is None:
         raise BundleError("package needs the exported program's example_inputs, and it has none")
+    for node in exported_program.graph.find_nodes(op="placeholder"):
+        if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise BundleError(
+                f"the model's input {node.name!r} is a dynamic number, which AOTInductor cannot take. "
+                "Pass it as a tensor, and read it with .item()"
+            )
     if path.suffix != ".pt2":
         raise BundleError(f"cannot write {path}: a package's name must end in .pt2")
     current = torch._inductor.config.get_config_copy() | {"aot_inductor.package": True}
@@ -80,7 +86,22 @@ def _options(exported_program: object, path: Path, given: Mapping[str, Any]) -> 
     for name, wanted in _FIXED.items():
         if (value := given.get(name, current.get(name))) not in (wanted, None):
             raise BundleError(f"a package of our ops cannot be made with Inductor's {name} = {value!r}")
+    if given.get("freezing", current["freezing"]):
+        _check_freezing(exported_program)
     return {**given, "aot_inductor.package": True}
+
+
+def _check_freezing(exported_program: "torch.export.ExportedProgram") -> None:
+    """Freezing takes a buffer for a constant, even if an op mutates it."""
+    from torch_tvm_ops.pytorch.inductor.packaging import definition_of
+
+    graphs = [m.graph for m in exported_program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        for target in (node.target, *node.args[:1]):  # Once functionalised, the op is an argument.
+            if (definition := definition_of(target)) and definition.schema.mutates:
+                raise BundleError(
+                    f"cannot package {definition.name} with Inductor's freezing, as it mutates an argument"
+                )
 
 
 def _add(contents: Contents, call: "Call", known: "Mapping[str, Symbol]") -> None:
@@ -95,7 +116,8 @@ def _add(contents: Contents, call: "Call", known: "Mapping[str, Symbol]") -> Non
         if symbol.least in (0, 2):
             least[name] = first + 1
     target = Target.of(call.device)
-    site = Site(call.definition, call.arguments, box, call.results, least)
+    checks = [check for check in call.checks if {*expr.symbols(check)} <= box.keys()]
+    site = Site(call.definition, call.arguments, box, call.results, least, checks=checks)
     typical = {name: symbol.example for name, symbol in symbols.items()}
     Coverage(contents, target, target.num_sms(call.device)).add(site, typical)
     if not target.is_cuda:  # for a machine that lacks this one's instructions

@@ -6,6 +6,7 @@ are gone, and each argument has the layout that it will be passed in.
 """
 
 import contextlib
+import itertools
 import string
 import threading
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.constant_folding import ConstantFolder
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -44,6 +46,7 @@ class Call:
     device: torch.device
     arguments: list[Any]  # with a Shaped for each tensor, and a Number for each number or dtype
     results: list[Shaped | None]  # None for one whose size depends on data
+    checks: list[Expr] = field(compare=False)  # what the model asserts of its symbols, besides their ranges
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ class Calls:
     symbols: dict[str, Symbol] = field(default_factory=dict)
 
 
+def definition_of(target: object) -> Definition | None:
+    return registration.current(target.name()) if isinstance(target, torch._ops.OpOverload) else None
+
+
 @contextlib.contextmanager
 def taking_calls(ranges: dict[Any, Any]) -> Iterator[Calls]:
     """For what this thread compiles meanwhile. `ranges` are an exported program's."""
@@ -70,8 +77,7 @@ def taking_calls(ranges: dict[Any, Any]) -> Iterator[Calls]:
         return threading.get_ident() == thread and V.graph.cpp_wrapper and V.graph.aot_mode
 
     def codegen(kernel: Any, wrapper: Any) -> None:
-        is_op = is_ours() and isinstance(kernel.op_overload, torch._ops.OpOverload)
-        if is_op and (definition := registration.current(kernel.op_overload.name())):
+        if is_ours() and (definition := definition_of(kernel.op_overload)):
             writer.write(definition, kernel, wrapper)
         else:
             plain_codegen(kernel, wrapper)
@@ -81,11 +87,18 @@ def taking_calls(ranges: dict[Any, Any]) -> Iterator[Calls]:
             wrapper.header.splice(header.read_text())
         plain_prefix(wrapper)
 
+    def is_impure(folder: Any, node: Any) -> bool:
+        """A traced op may draw random numbers, and has no tag that says so."""
+        definition = definition_of(node.target)
+        return bool(definition and definition.schema.is_traced) or plain_is_impure(folder, node)
+
     with _patching:
+        plain_is_impure = ConstantFolder.is_impure
         plain_codegen, plain_prefix = ir.FallbackKernel.codegen, CppWrapperCpu.write_prefix
         with (
             mock.patch.object(ir.FallbackKernel, "codegen", codegen),
             mock.patch.object(CppWrapperCpu, "write_prefix", write_prefix),
+            mock.patch.object(ConstantFolder, "is_impure", is_impure),
         ):
             yield writer.found
 
@@ -124,8 +137,17 @@ class _Writer:
         ])  # fmt: skip
         kernel.codegen_unbacked_symbol_defs(wrapper)
         shaped = [None if x is None else self._shaped(x, device) for x in expected]
-        if (call := Call(definition, device, arguments, shaped)) not in self.found.calls:
+        if (call := Call(definition, device, arguments, shaped, self._checks())) not in self.found.calls:
             self.found.calls.append(call)
+
+    def _checks(self) -> list[Expr]:
+        """Those of the symbols met so far."""
+        shapes, found = V.graph.sizevars.shape_env, []
+        for check in itertools.chain(shapes.guards, *shapes.deferred_runtime_asserts.values()):
+            if (formula := shapes.replace(check.expr)).free_symbols <= self._formulas.names.keys():
+                with contextlib.suppress(NoFormula):
+                    found.append(self._formulas.convert(formula))
+        return found
 
     def _argument(self, parameter: Argument, value: Any, device: torch.device, code: list[str]) -> Any:
         """Also adds its C++ to `code`."""
