@@ -41,8 +41,11 @@ class RefuseCall final : public c10::OperatorKernel {
     TORCH_CHECK(keys.has(c10::DispatchKey::PrivateUse3), stored_.title,
                 "\nops run on dense tensors, on CUDA and on the CPU, but got ", given.str());
     TORCH_CHECK(fits(*stack), stored_.title, "\nthe arguments do not fit: ", given.str(), stored_.takes);
+    const bool is_packaged = stored_.registered_as != stored_.name;
     TORCH_CHECK(false, stored_.title, "\nits bundle has no variant for ", given.str(), ". This machine runs ", archs_,
-                ". It has: ", stored_.has, ". Save it again with a build for a call like this one");
+                ". It has: ", stored_.has,
+                is_packaged ? ". A package serves only the devices, dtypes and ranges of sizes that it was exported for"
+                            : ". Save it again with a build for a call like this one");
   }
 
  private:

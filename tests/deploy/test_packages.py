@@ -74,6 +74,11 @@ def test_packages_run_with_torch_alone_and_beside_other_definitions(tmp_path):
         model(*inputs[:3], torch.tensor([8, 0]))
     except RuntimeError:
         print("an op's error stops the model")
+    space, name = next(event.name for event in profile.events() if "_total_" in event.name).split("::")
+    try:
+        getattr(getattr(torch.ops, space), name)(*torch.ones(2, 8).double())
+    except RuntimeError as error:
+        assert "that it was exported for" in str(error), error
     """
     output = processes.run_with_torch_alone(code, TMPDIR=tmp_path)
     assert output == "mixed norm total\nan op's error stops the model" and not list(tmp_path.glob("tto-*"))
