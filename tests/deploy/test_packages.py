@@ -135,20 +135,25 @@ def test_freezing_refuses_an_op_that_mutates(name, tmp_path):
             tto.package(each, tmp_path / "model.pt2", inductor_configs={"freezing": True})
 
 
-def test_freezing_does_not_fold_a_random_op(name):
-    from torch._inductor.constant_folding import constant_fold
-
-    from torch_tvm_ops.pytorch.inductor import packaging
-
+def test_freezing_neither_folds_nor_merges_a_random_op(name, tmp_path):
     @tto.torch_op(name)
     def noise(x: Tensor) -> Tensor:
         return torch.rand_like(x)
 
-    graph, overload = torch.fx.Graph(), noise._definition.overload
-    graph.output(graph.call_function(overload, (graph.get_attr("weight"),)))
-    with packaging.taking_calls({}):
-        constant_fold(module := torch.fx.GraphModule({"weight": torch.ones(2)}, graph))
-    assert module.graph.find_nodes(op="call_function", target=overload)
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(3))
+
+        def forward(self, x):
+            return noise(self.weight), noise(x), noise(x)
+
+    x = torch.ones(3)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        exported = torch.export.export(Model(), (x,))
+        path = tto.package(exported, tmp_path / "model.pt2", inductor_configs=libtorch.QUICKLY)
+        for model in (torch._inductor.aoti_load_package(path), torch.compile(Model())):
+            assert len({tuple(draw.tolist()) for draw in (*model(x), *model(x))}) == 6
 
 
 def test_a_dynamic_number_as_an_input_is_refused(tmp_path):

@@ -166,6 +166,19 @@ def mark_for_compile_caches(name: str, fingerprint: str) -> None:
             config.unsafe_marked_cacheable_functions = dict(sorted(marked.items()))
 
 
+def mark_as_random(overload: Any) -> None:
+    """Inductor's freezing then neither folds a call into a constant, nor merges two equal ones. A tag would
+    not do: only a trace shows that an op is random, and by then the op is declared."""
+    if "torch._dynamo" in sys.modules:
+        from torch._functorch.compile_utils import rand_ops
+        from torch._inductor.constant_folding import _dont_constant_fold
+
+        if overload not in _dont_constant_fold:
+            _dont_constant_fold.append(overload)
+        if overload.overloadpacket not in rand_ops:
+            rand_ops.append(overload.overloadpacket)
+
+
 def is_dynamo_tracing() -> bool:
     """Whether Dynamo is running an op on fake tensors, which it does even if its graph is in the caches."""
     from torch._dynamo.utils import get_current_node

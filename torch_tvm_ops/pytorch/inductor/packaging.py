@@ -19,7 +19,6 @@ import torch
 from torch._inductor import ir
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-from torch._inductor.constant_folding import ConstantFolder
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -87,18 +86,11 @@ def taking_calls(ranges: dict[Any, Any]) -> Iterator[Calls]:
             wrapper.header.splice(header.read_text())
         plain_prefix(wrapper)
 
-    def is_impure(folder: Any, node: Any) -> bool:
-        """A traced op may draw random numbers, and has no tag that says so."""
-        definition = definition_of(node.target)
-        return bool(definition and definition.schema.is_traced) or plain_is_impure(folder, node)
-
     with _patching:
-        plain_is_impure = ConstantFolder.is_impure
         plain_codegen, plain_prefix = ir.FallbackKernel.codegen, CppWrapperCpu.write_prefix
         with (
             mock.patch.object(ir.FallbackKernel, "codegen", codegen),
             mock.patch.object(CppWrapperCpu, "write_prefix", write_prefix),
-            mock.patch.object(ConstantFolder, "is_impure", is_impure),
         ):
             yield writer.found
 

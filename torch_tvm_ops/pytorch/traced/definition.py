@@ -132,6 +132,8 @@ class TracedDefinition(Definition):
     def fake(self, *args: Any) -> Any:
         member, _ = self.find(call := self.call(self._adapted(args)))
         self.note_compiled(member)
+        if member.signature.is_random:
+            internals.mark_as_random(self.overload)
         sharding.register(self)
         return call.empty_results(member.signature, lambda: torch.library.get_ctx().new_dynamic_size())
 
