@@ -156,6 +156,25 @@ def test_freezing_neither_folds_nor_merges_a_random_op(name, tmp_path):
             assert len({tuple(draw.tolist()) for draw in (*model(x), *model(x))}) == 6
 
 
+def test_a_number_from_data_is_traced_within_its_checked_range(name):
+    @tto.torch_op(name, mutates_args="cache")
+    def write(cache: Tensor, x: Tensor, at: int) -> None:
+        cache[at : at + x.size(0)] = x
+
+    class Model(torch.nn.Module):
+        def forward(self, cache, x, position):
+            at = position.item()
+            torch._check(at >= 0)
+            torch._check(at + x.size(0) <= cache.size(0))
+            write(cache, x, at)
+            return cache.sum()
+
+    model = torch.export.export(Model(), (torch.zeros(100), torch.ones(2), torch.tensor(3))).module()
+    for at in (0, 98):
+        model(cache := torch.zeros(100), torch.ones(2), torch.tensor(at))
+        assert cache.nonzero().flatten().tolist() == [at, at + 1]
+
+
 def test_a_dynamic_number_as_an_input_is_refused(tmp_path):
     with pytest.raises(tto.BundleError, match="input 'args_1' is a dynamic number"):
         packaged(torch.add, (torch.ones(2), 3), (None, Dim.DYNAMIC), tmp_path / "model.pt2")

@@ -38,9 +38,16 @@ def hint(value: Any) -> Any:
         return value
     if value.node.hint is not None:
         return value.node.hint
-    known = value.node.shape_env.backed_var_to_val
-    formula = value.node.expr
-    return value.node.pytype(formula.xreplace({s: known.get(s, TYPICAL_SIZE) for s in formula.free_symbols}))
+    shape_env, formula = value.node.shape_env, value.node.expr
+    return value.node.pytype(formula.xreplace({s: typical(s, shape_env) for s in formula.free_symbols}))
+
+
+def typical(symbol: sympy.Symbol, shape_env: Any) -> Any:
+    """Its value in the example. One from data has none, and gets a value in the range it was checked for."""
+    if symbol in shape_env.backed_var_to_val:
+        return shape_env.backed_var_to_val[symbol]
+    bounds = shape_env.var_to_range.get(symbol)
+    return TYPICAL_SIZE if bounds is None else max(bounds.lower, min(bounds.upper, TYPICAL_SIZE))
 
 
 class Formulas:

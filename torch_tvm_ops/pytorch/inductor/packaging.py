@@ -24,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_tvm_ops.builder import standalone
 from torch_tvm_ops.builder.program import c_double
-from torch_tvm_ops.frontends.traced.formulas import SYMBOLIC, TYPICAL_SIZE, Formulas, NoFormula
+from torch_tvm_ops.frontends.traced.formulas import SYMBOLIC, Formulas, NoFormula, typical
 from torch_tvm_ops.pytorch import registration
 from torch_tvm_ops.pytorch.definition import Definition
 from torch_tvm_ops.spec import reals
@@ -203,7 +203,7 @@ class _Writer:
 
     @staticmethod
     def _example(symbol: Any) -> Any:
-        return V.graph.sizevars.shape_env.backed_var_to_val.get(symbol, TYPICAL_SIZE)
+        return typical(symbol, V.graph.sizevars.shape_env)
 
 
 def _outputs(kernel: Any) -> list[Any]:
