@@ -121,6 +121,13 @@ def test_what_package_refuses(file, options, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_oserror_of_the_compiler_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch._inductor, "aot_compile", lambda *_, **__: (tmp_path / "header.h").read_text())
+    with pytest.raises(FileNotFoundError, match=r"header\.h"):
+        packaged(torch.neg, (torch.ones(2),), (None,), tmp_path / "model.pt2")
+    assert not list(tmp_path.iterdir())
+
+
 def test_freezing_refuses_an_op_that_mutates(name, tmp_path):
     total = languages.Tir.accumulate(name)
 

@@ -50,7 +50,7 @@ def write(path: str | os.PathLike[str], contents: Contents, for_cpp: bool, is_pr
     if for_cpp:
         cpp, named[CPP_INDEX] = add_part_for_cpp(index, contents, is_private)
         index = replace(index, cpp=cpp)
-    with replacing(path) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+    with replacing(path) as partial, writing(path), zipfile.ZipFile(partial, "w") as archive:
         for name, data in {MANIFEST: index.to_bytes(), **named, **contents.files}.items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
 
@@ -58,10 +58,19 @@ def write(path: str | os.PathLike[str], contents: Contents, for_cpp: bool, is_pr
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A file to write, which takes the place of `path` if the block ends well."""
-    try:
-        with tempfile.TemporaryDirectory(dir=Path(path).absolute().parent, prefix=".tto-") as folder:
-            yield (partial := Path(folder, Path(path).name or "bundle"))
+    with writing(path):
+        folder = tempfile.TemporaryDirectory(dir=Path(path).absolute().parent, prefix=".tto-")
+    with folder:
+        yield (partial := Path(folder.name, Path(path).name or "bundle"))
+        with writing(path):
             partial.replace(path)
+
+
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Reports the block's OSError as a failure to write `path`."""
+    try:
+        yield
     except OSError as error:
         raise BundleError(f"cannot write {path}: {error.strerror}") from None
 

@@ -61,7 +61,8 @@ def package(
         if found.calls:
             bundle.write(inner := Path(folder, packaging.BUNDLE), contents, for_cpp=True, is_private=True)
             files = [*files, str(inner)]
-        package_aoti(str(partial), files)
+        with bundle.writing(path):
+            package_aoti(str(partial), files)
     return os.fspath(path)
 
 
