@@ -67,6 +67,17 @@ def test_only_the_smallest_sizes_may_go_unserved(name):
         covered(op, [tensor("n")], range(1, 9))
 
 
+@pytest.mark.filterwarnings("error:.*has been built")
+def test_a_trace_for_each_size_brings_no_warning(name):
+    @tto.torch_op(name)
+    def op(x: Tensor) -> Tensor:
+        for _ in range(x.size(0)):
+            x = x.sort().values
+        return x
+
+    assert len(covered(op, [tensor("n")], range(2, 6)).members(name)) == 4
+
+
 def test_sizes_that_the_model_rules_out_may_go_unserved(name, tmp_path):
     @tto.torch_op(name)
     def op(x: Tensor, at: int) -> Tensor:

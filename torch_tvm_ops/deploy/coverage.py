@@ -5,6 +5,7 @@ variant serves, those are built for too. That is how a traced op gets its traces
 branch on a size, and a kernel its variants for each value of a constant that follows a shape.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,15 @@ class Site:
     checks: Sequence[Expr] = ()  # the model's own. Where one fails, the op need not be served.
 
 
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """Here a build for each value is as meant, and what a variant leaves out is searched for."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".* has been built \d+ times")
+        warnings.filterwarnings("ignore", ".* is saved only for calls like its example")
+        yield
+
+
 class Coverage:
     def __init__(self, contents: Contents, target: Target, num_sms: int) -> None:
         self._contents, self._target, self._num_sms = contents, target, num_sms
@@ -86,6 +96,7 @@ class Coverage:
             for call in facts.callees if regions.is_possible(condition, site.box) else ():
                 self.add(_callee(site, condition, found, call))
 
+    @_without_advice()
     def _build(self, site: Site, point: Point, general: bool) -> None:
         definition, arguments = site.definition, example(site.arguments, point)
         try:
@@ -100,9 +111,7 @@ class Coverage:
                 self._check_results(
                     site, point, definition.call(arguments, self._device_type), binding.signature
                 )
-            with warnings.catch_warnings():  # What the variants leave out is found here.
-                warnings.filterwarnings("ignore", ".* is saved only for calls like its example")
-                self._contents.add(build)
+            self._contents.add(build)
         except (CallError, CompileError) as error:
             raise _refusal(site, f"it cannot be built for {_spelled(site, point)}: {error}") from error
         if not any(regions.holds(condition, point) for condition, _, _ in self._served(site)):
