@@ -33,8 +33,19 @@ struct Dependency {
 
 struct Variant {
   explicit Variant(std::istream& in) : arch(in), description(in), library(in), dependencies(in) {}
+
+  // What `tto_install` takes. `encode_variant` in builder/encoding.py wrote all of it but the device's number.
+  std::string description_for(int device, bool as_general) const {
+    constexpr char kDevicePlaceholder = '@';
+    constexpr size_t kGeneralFlag = 0;  // the first token, which is 0 or 1
+    std::string text = description;
+    text.replace(text.find(kDevicePlaceholder), 1, std::to_string(device));
+    if (as_general) text[kGeneralFlag] = '1';
+    return text;
+  }
+
   Text arch;
-  Text description;  // for `tto_install`, with @ in place of the device's number
+  Text description;
   Count library;
   List<Dependency> dependencies;
 };

@@ -88,9 +88,7 @@ class Loader {
       for (const stored::Variant& variant : variants) {
         if (variant.arch != arch) continue;
         if (!best) best = &arch;
-        std::string description = variant.description;
-        description.replace(description.find('@'), 1, std::to_string(processor.index));
-        if (best != &arch) description[0] = '1';
+        const std::string description = variant.description_for(processor.index, /*as_general=*/best != &arch);
         const bundle::Library& library = open(variant.library, variant.dependencies);
         call<Variant>("tto_install", signature, description.c_str(), library.opened_as.c_str());
       }

@@ -176,7 +176,7 @@ def encode_gradient(
 
 
 def encode_variant(facts: Facts, signature: Signature, device: torch.device | None, copies: bool) -> bytes:
-    """With no device, csrc/standalone/loader.cc fills in its number. That may set the first token too."""
+    """With no device, `description_for` in csrc/standalone/index.h fills in its number."""
     return _join(
         facts.general,
         copies,

@@ -27,6 +27,7 @@ from .encoding import encode_signature, encode_variant
 from .variant import Variant
 
 RUNTIME = "runtime.so"
+CUDART = "libcudart.so.13"
 PRELOADS = ("cudart", "tvm_cuda")
 
 _library: ctypes.CDLL | None = None
@@ -152,15 +153,21 @@ def visible_allocations() -> Iterator[None]:
         load().tto_watch_allocations(-1)
 
 
+def preloaded(name: str) -> dict[Path, int]:
+    """The libraries that one of PRELOADS stands for, in order, each with its mode for dlopen."""
+    libraries = {cudart: os.RTLD_LOCAL} if (cudart := locate.cuda_library(CUDART)) else {}
+    if name == "tvm_cuda":  # encodes tensor maps for native TIRx
+        folder = locate.package_dirs("tvm")[0] / "lib"
+        libraries[folder / "libtvm_runtime.so"] = os.RTLD_GLOBAL
+        libraries[folder / "libtvm_runtime_cuda.so"] = os.RTLD_LOCAL
+    return libraries
+
+
 @functools.cache
 def _preload(name: str) -> None:
     """Loads what a library needs and cannot name by path, since it may run on another machine."""
-    if cudart := locate.cuda_library("libcudart.so.13"):
-        _open(cudart)
-    if name == "tvm_cuda":  # encodes tensor maps for native TIRx
-        folder = locate.package_dirs("tvm")[0] / "lib"
-        _open(folder / "libtvm_runtime.so", os.RTLD_GLOBAL)
-        _open(folder / "libtvm_runtime_cuda.so")
+    for path, mode in preloaded(name).items():
+        _open(path, mode)
 
 
 class Voice(NamedTuple):

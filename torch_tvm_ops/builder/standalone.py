@@ -36,10 +36,7 @@ def tvm_ffi() -> Path:
 
 
 def preloaded(name: str) -> list[Path]:
-    """What `runtime._preload` opens, in order. Each is named as the libraries that need it know it."""
-    if (cudart := locate.cuda_library("libcudart.so.13")) is None:
-        raise CompileError("libcudart.so.13 is missing: pip install 'nvidia-cuda-runtime>=13,<14'")
-    if name != "tvm_cuda":
-        return [cudart]
-    folder = locate.package_dirs("tvm")[0] / "lib"
-    return [cudart, folder / "libtvm_runtime.so", folder / "libtvm_runtime_cuda.so"]
+    """All of them must be carried. Each is named as the libraries that need it know it."""
+    if locate.cuda_library(runtime.CUDART) is None:
+        raise CompileError(f"{runtime.CUDART} is missing: pip install 'nvidia-cuda-runtime>=13,<14'")
+    return list(runtime.preloaded(name))

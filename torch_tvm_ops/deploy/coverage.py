@@ -85,7 +85,10 @@ class Coverage:
                 raise _refusal(site, f"it is not known to be served where this fails: {text:.300}") from None
             if point is None:
                 break
-            self._check_count(site, served, count, point)
+            for _, facts, found in served:
+                _check_spread(site, facts, found)
+            if count == MAX_BUILDS:
+                raise _refusal(site, f"after {count} builds it still has none for {_spelled(site, point)}")
             try:
                 self._build(site, point, general=True)
             except BundleError:
@@ -153,21 +156,15 @@ class Coverage:
         matches = (match(schema, signature, site.arguments, self._num_sms) for signature, _ in members)
         return [expr.apply("not", found.condition) for found in matches if found]
 
-    @staticmethod
-    def _check_count(site: Site, served: list[tuple[Expr, Facts, Match]], count: int, point: Point) -> None:
-        """Refuses early what would plainly take too many builds."""
-        for _, facts, found in served:
-            pins = [c.args[0] for c in facts.conditions if facts.general and _fixes_a_size(c)]
-            limits = dict.fromkeys(pins, MAX_SIZE // MAX_BUILDS) | dict.fromkeys(
-                facts.specialized, MAX_BUILDS
-            )
-            for value, limit in limits.items():
-                if regions.spread(found.formula(value), site.box) > limit * _step(found.formula(value)):
-                    raise _refusal(
-                        site, f"it takes a build for each value of {expr.text(value)}, which has too many"
-                    )
-        if count == MAX_BUILDS:
-            raise _refusal(site, f"after {MAX_BUILDS} builds it still has none for {_spelled(site, point)}")
+
+def _check_spread(site: Site, facts: Facts, found: Match) -> None:
+    """Refuses early if the variant fixes a value that would plainly take too many builds."""
+    pins = [c.args[0] for c in facts.conditions if facts.general and _fixes_a_size(c)]
+    limits = dict.fromkeys(pins, MAX_SIZE // MAX_BUILDS) | dict.fromkeys(facts.specialized, MAX_BUILDS)
+    for value, limit in limits.items():
+        formula = found.formula(value)
+        if regions.spread(formula, site.box) > limit * _step(formula):
+            raise _refusal(site, f"it takes a build for each value of {expr.text(value)}, which has too many")
 
 
 def _excuses(site: Site, point: Point) -> list[Expr]:

@@ -106,9 +106,8 @@ class Prebuilt(Recipe):
             if variant.facts.serves(replace(case, target=Target(variant.facts.arch))):
                 return variant
         known = [variant.facts for variant, _ in self.variants]
-        usable = {
-            arch for arch in CPUS if Target(arch).runs_on(case.target)
-        }  # Only another needs its full name.
+        # The message lists the variants that this CPU runs as plain "cpu", as it does the call.
+        usable = {arch for arch in CPUS if Target(arch).runs_on(case.target)}
         known = [replace(facts, arch=CPU.arch) if facts.arch in usable else facts for facts in known]
         wanted = identity(case) | {"arch": case.target.kind}
         raise case.refuse(
