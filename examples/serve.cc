@@ -10,17 +10,22 @@
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch_tvm_ops.h>  // only for bundles
 
+#include <functional>
 #include <iostream>
+#include <memory>
 
-at::Tensor run_package(const std::string& path, const at::Tensor& x) {
-  torch::inductor::AOTIModelPackageLoader model(path);
-  return model.run({x})[0];
+using Model = std::function<at::Tensor(const at::Tensor&)>;
+
+// Loading is slow, so a program does it once and keeps the result for every call.
+Model load_package(const std::string& path) {
+  const auto model = std::make_shared<torch::inductor::AOTIModelPackageLoader>(path);
+  return [model](const at::Tensor& x) { return model->run({x})[0]; };
 }
 
-at::Tensor run_bundle(const std::string& path, const at::Tensor& x) {
+Model load_bundle(const std::string& path) {
   tto::load(path);
-  const auto softmax = c10::Dispatcher::singleton().findSchemaOrThrow("served::softmax", "");
-  return softmax.typed<at::Tensor(const at::Tensor&)>().call(x);
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("served::softmax", "");
+  return [softmax = op.typed<at::Tensor(const at::Tensor&)>()](const at::Tensor& x) { return softmax.call(x); };
 }
 
 int main(int count, char** arguments) {
@@ -34,10 +39,14 @@ int main(int count, char** arguments) {
     const c10::Device device(count > 2 ? arguments[2] : "cpu");
     const at::Tensor x = at::arange(6, at::TensorOptions(at::kFloat).device(device)).view({2, 3});
     const bool is_package = path.substr(path.rfind('.') + 1) == "pt2";
-    const at::Tensor y = (is_package ? run_package(path, x) : run_bundle(path, x)).cpu();
+    const Model model = is_package ? load_package(path) : load_bundle(path);
+    const at::Tensor y = model(x).cpu();
     std::cout << c10::ArrayRef<float>(y.const_data_ptr<float>(), y.numel()) << "\n";
   } catch (const c10::Error& error) {
     std::cerr << error.what_without_backtrace() << "\n";
+    return 1;
+  } catch (const std::exception& error) {  // AOTInductor's are not c10::Errors.
+    std::cerr << error.what() << "\n";
     return 1;
   }
 }
