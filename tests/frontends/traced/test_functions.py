@@ -369,6 +369,19 @@ def test_wrong_definitions_and_calls(name):
         of_tensors(f"{name}_add", torch.add)(OUTSIDE, torch.ones(4))
 
 
+def test_atens_backward_kernels_get_a_gradient_in_the_layout_that_they_assume(name, device):
+    def tokens(x, w):
+        return F.group_norm(x, 4, w, w).flatten(2).transpose(1, 2) * 2
+
+    def images(x, w):
+        return F.silu(F.group_norm(x, 4, w, w))
+
+    x, w = torch.randn(2, 8, 5, 7, device=device), torch.randn(8, device=device, requires_grad=True)
+    for function, data in ((tokens, x), (images, x.to(memory_format=torch.channels_last))):
+        op = of_tensors(f"{name}_{function.__name__}", function)
+        assert_like_eager(op, function, data.requires_grad_(), w, atol=1e-3, rtol=1e-3)
+
+
 def test_a_gradient_counts_the_distinct_indices_of_each_call(name, device):
     def function(x, positions, value):
         return x.index_fill(1, positions, value)

@@ -98,6 +98,16 @@ def _as_it_is_now(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
+def _trusts_layouts(node: Node) -> bool:
+    """Whether it may take a gradient's layout for granted: a launch, an extension's op, or a kernel that ATen
+    has for a derivative alone, as `native_group_norm_backward`."""
+    if node.target is launch.OPERATOR:
+        return True
+    if not isinstance(op := node.target, torch._ops.OpOverload) or torch.Tag.pointwise in op.tags:
+        return False
+    return op.namespace not in ("aten", "prims") or "backward" in op.name()
+
+
 def _laid_out_like(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
     order = sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
     return tensor.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
@@ -181,8 +191,8 @@ class _Joint:
         saved, grads = tensors[: len(self._cut.saved)], tensors[len(self._cut.saved) :]
         pairs = zip(self._seeds, self._seeded, strict=True)
         seeds = {seed: grads[position] for seed, position in pairs if grads[position] is not None}
-        if self._module.graph.find_nodes(op="call_function", target=launch.OPERATOR):
-            # A launcher's `contiguous()` left no trace where it had nothing to do.
+        if any(map(_trusts_layouts, self._cut.needed)):
+            # The `contiguous()` before such a call left no trace where it had nothing to do.
             seeds = {seed: _laid_out_like(grad, seed.meta["val"]) for seed, grad in seeds.items()}
         known = self._placed(leaves) | dict(zip(self._cut.saved, saved, strict=True)) | seeds
         zeros = vanishing(self._module, seeds, {*self._seeds} - seeds.keys())
