@@ -38,6 +38,36 @@ def test_every_edge_of_a_vector_a_tile_and_a_task(name, dtype, threads):
         assert_like_eager(op, many_patterns, torch.randn(shape).to(dtype), atol=tolerance, rtol=tolerance)
 
 
+def test_remainders_and_joins_along_the_last_axis(name):
+    def moved(x):
+        return (
+            x.roll(5, 1),
+            x.repeat(1, 3),
+            x.flatten().roll(-7) * 2,
+            torch.cat([x, x + 1]),
+            x.T.flatten()[3:] + 1,
+        )
+
+    op = of_tensors(name, moved)
+    for shape in ((3, 7), (5, 16), (4, 37), (33, 2100)):
+        assert_like_eager(op, moved, torch.randn(shape), atol=0, rtol=0)
+
+
+def test_kernels_run_on_a_small_stack(tmp_path):
+    code = """
+    import threading
+    from support.traced import of_tensors
+    op, x = of_tensors("small", lambda x: x.softmax(1)), torch.randn(64, 300).bfloat16()
+    (expected,), results = op(x), []
+    threading.stack_size(128 * 1024)
+    thread = threading.Thread(target=lambda: results.extend(op(x)))
+    thread.start()
+    thread.join()
+    print(torch.equal(*results, expected))
+    """
+    assert processes.run(code, tmp_path) == "True"
+
+
 def test_no_access_leaves_a_tensor(name, tmp_path):
     """Each tensor ends, or starts, at a page that cannot be touched."""
     code = f"""

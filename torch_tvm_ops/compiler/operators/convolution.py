@@ -1,4 +1,4 @@
-"""Convolution. ATen runs it, but for a depthwise one with a small window on the GPU."""
+"""Convolution. ATen runs it, but for a depthwise one with a small window."""
 
 from collections.abc import Iterator, Sequence
 
@@ -63,7 +63,8 @@ def depthwise(x: Tensor, weight: Tensor, shape: Sequence[Node], windows: Sequenc
 
 
 def is_small_and_depthwise(sizes: Sizes, x: Tensor, weight: Tensor, groups: index.Index) -> bool:
-    if (case := sizes.case) is None:
+    """On the CPU, ATen's is the faster one over two or more dimensions."""
+    if (case := sizes.case) is None or (len(x.shape) > 3 and not case.target.is_cuda):
         return False
     return (
         case.holds(

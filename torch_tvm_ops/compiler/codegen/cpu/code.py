@@ -13,12 +13,12 @@ from torch_tvm_ops.compiler.codegen.kernel import Kernel
 from torch_tvm_ops.compiler.codegen.values import DIVISION_BY_ZERO, OUT_OF_BOUNDS, Parameter, extern, number
 from torch_tvm_ops.compiler.ir import index
 from torch_tvm_ops.compiler.ir.index import TRUE, ZERO, Index
-from torch_tvm_ops.compiler.ir.node import INDEX, Node, fresh, substitute, substitute_all, walk
+from torch_tvm_ops.compiler.ir.node import INDEX, Node, fresh, substitute_all, walk
 from torch_tvm_ops.compiler.ir.tensor import Tensor
 from torch_tvm_ops.compiler.passes.fusion import Step
 from torch_tvm_ops.spec import dtypes
 
-from . import memory
+from . import memory, runs
 from .arithmetic import Arithmetic, element_of, stored_element
 from .llvm import Value, constant, constants
 
@@ -255,42 +255,42 @@ class Code(Arithmetic):
         self._fail_if(is_zero, node.args[1], DIVISION_BY_ZERO)
         return self.select(is_zero, 1, value)
 
-    def _steps(self, offset: Node) -> tuple[Node, list[int]] | None:
-        """The first lane's offset, and each lane's from that, if those are fixed and near."""
-        lane, width = self.lanes.lane, self.lanes.width
-        if (stride := index.coefficient(offset, lane)) is not None:
-            first, known = index.sub(offset, index.mul(stride, lane)), index.static(stride)
-            return (
-                (first, steps)
-                if known is not None and memory.is_compact(steps := [known * i for i in range(width)])
-                else None
-            )
-        if any(node.op in ("cast", "checked") and node.varies_with(lane) for node in walk(offset)):
-            return None
-        offsets = [substitute(offset, {lane: index.of(i)}) for i in range(width)]
-        steps = [step for at in offsets if (step := index.static(index.sub(at, offsets[0]))) is not None]
-        return (offsets[0], steps) if len(steps) == width and memory.is_compact(steps) else None
-
     def bits_at(self, tensor: Tensor, offset: Node, mask: Node = TRUE) -> Value:
         base, element = self.base(tensor), stored_element(tensor.dtype)
         if self.lanes.width == 1 or not offset.varies_with(self.lanes.lane):
             is_needed = None if mask is TRUE else self.any_of(self.active(mask) or constant(1, "i1"))
             return memory.gathered(self, base, element, self.value(offset), is_needed)
-        if (found := self._steps(offset)) is None:
-            return memory.gathered(self, base, element, self.value(offset), self.active(mask))
-        start, steps = self.value(found[0]), found[1]
-        if mask is TRUE and (self.lanes.count is None or tensor in self._arrays):
-            return memory.picked(self, base, element, start, steps)
 
-        def at_an_end() -> Value:
+        def gathered() -> Value:
             with self.scope():
-                offsets = self.binary("add", start, constants(steps, "i64"))
+                return memory.gathered(self, base, element, self.value(offset), self.active(mask))
+
+        def picked(run: runs.Run) -> Value:
+            with self.scope():
+                return self._picked(tensor, run, mask)
+
+        if run := runs.find(offset, self.lanes.lane, self.lanes.width):
+            return self._picked(tensor, run, mask)
+        straight, is_straight = runs.unwrapped(offset, self.lanes.lane, self.lanes.width)
+        if between := runs.find(straight, self.lanes.lane, self.lanes.width):
+            like = Value("zeroinitializer", element, self.lanes.width)
+            return memory.either(self, like, self.value(is_straight), lambda: picked(between), gathered)
+        return gathered()
+
+    def _picked(self, tensor: Tensor, run: runs.Run, mask: Node) -> Value:
+        base, element, start = self.base(tensor), stored_element(tensor.dtype), self.value(run.first)
+        if mask is TRUE and (self.lanes.count is None or tensor in self._arrays):
+            return memory.picked(self, base, element, start, run.steps)
+
+        def outside() -> Value:
+            with self.scope():
+                offsets = self.binary("add", start, constants(run.steps, "i64"))
                 return memory.gathered_in_a_loop(
                     self, base, element, offsets, self.active(mask) or constant(1, "i1")
                 )
 
         span = self.value(index.mul(index.opaque(tensor.span), index.minimum(tensor.size, 1)))
-        return memory.picked_if_inside(self, base, element, start, steps, span, at_an_end)
+        return memory.picked_if_inside(self, base, element, start, run.steps, span, outside)
 
     def bits_of(self, node: Node) -> Value:
         """Encoding rounds a narrow float, and one that is only moved keeps its bits."""

@@ -73,9 +73,6 @@ class Functions:
         """It keeps NaN."""
         return self._code.select(self._less(limit, x), limit, x)
 
-    def _clamped(self, x: Value, low: float, high: float) -> Value:
-        return self._at_most(self._code.select(self._less(x, low), low, x), high)
-
     def _power_of_two(self, rounded: Value) -> Value:
         """Of the integer in the low bits of a number that _ROUNDER was added to."""
         return self._float(
@@ -100,11 +97,19 @@ class Functions:
         r = self._sub(x, self._sub(rounded := self._add(x, _ROUNDER), _ROUNDER))
         return self._fma(self._rest("exp2", r), r, 1.0), rounded
 
+    def _exponential(
+        self, x: Value, near_zero: Callable[[Value], tuple[Value, Value]], low: float, high: float
+    ) -> Value:
+        """Below `low` it is 0, as for a masked score. Underflowing to that would be slow."""
+        vanishes = self._less(x, low)
+        result = self._scaled(*near_zero(self._at_most(self._code.select(vanishes, 0.0, x), high)))
+        return self._code.select(vanishes, 0.0, result)
+
     def exp(self, x: Value) -> Value:
-        return self._scaled(*self._exp_near_zero(self._clamped(x, -105.0, 89.0)))
+        return self._exponential(x, self._exp_near_zero, -104.0, 89.0)
 
     def exp2(self, x: Value) -> Value:
-        return self._scaled(*self._exp2_near_zero(self._clamped(x, -151.0, 129.0)))
+        return self._exponential(x, self._exp2_near_zero, -150.0, 129.0)
 
     def expm1(self, x: Value) -> Value:
         small = self._fma(self._mul(x, x), self._rest("expm1", x), x)

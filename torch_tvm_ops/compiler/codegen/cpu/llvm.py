@@ -59,7 +59,8 @@ class Function:
         self._count = 0
 
     def text(self, name: str, parameters: Sequence[Value]) -> str:
-        header = f"define i32 @{name}({', '.join(map(str, parameters))}) {{"
+        # With probes, a frame that is too large for its thread's stack cannot step over the guard page.
+        header = f'define i32 @{name}({", ".join(map(str, parameters))}) "probe-stack"="inline-asm" {{'
         return "\n".join(
             [*self._declarations.values(), header, *self._entry, *self._lines, "ret i32 0", "}\n"]
         )

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 
 from .llvm import Function, Value, Variable, constant, size_of
 
-MAX_SPREAD = 4  # Lanes are picked out of one load of up to this many vectors.
-
 
 def gathered(code: Function, base: Value, element: str, offsets: Value, mask: Value | None) -> Value:
     """A lane that is masked out reads the stack instead, which costs less than a branch."""
@@ -20,8 +18,15 @@ def gathered(code: Function, base: Value, element: str, offsets: Value, mask: Va
     return result
 
 
-def is_compact(steps: Sequence[int]) -> bool:
-    return max(steps) - min(steps) < MAX_SPREAD * len(steps)
+def either(
+    code: Function, like: Value, condition: Value, usual: Callable[[], Value], rare: Callable[[], Value]
+) -> Value:
+    result = Variable(code, like)
+    with code.when(code.binary("xor", condition, 1), is_rare=True):
+        result.set(rare())
+    with code.when(condition):
+        result.set(usual())
+    return result.get()
 
 
 def picked(code: Function, base: Value, element: str, start: Value, steps: Sequence[int]) -> Value:
@@ -38,27 +43,23 @@ def picked_if_inside(
     otherwise: Callable[[], Value],
 ) -> Value:  # fmt: skip
     """For a masked load. What a masked lane holds does not matter, so it may as well be loaded, unless it
-    lies outside the tensor's `span`. That leaves `otherwise` for a tensor's two ends."""
+    lies outside the tensor's `span`. There `otherwise` does it."""
     starts = code.intrinsic("smax", code.binary("sub", span, max(steps) - min(steps)), 0)
     is_inside = code.binary("icmp ult", code.binary("add", start, min(steps)), starts)
-    result = Variable(code, Value("zeroinitializer", element, len(steps)))
-    with code.when(code.binary("xor", is_inside, 1), is_rare=True):
-        result.set(otherwise())
-    with code.when(is_inside):
-        result.set(picked(code, base, element, start, steps))
-    return result.get()
+    like = Value("zeroinitializer", element, len(steps))
+    return either(code, like, is_inside, lambda: picked(code, base, element, start, steps), otherwise)
 
 
 def gathered_in_a_loop(code: Function, base: Value, element: str, offsets: Value, mask: Value) -> Value:
-    """Slower than `gathered`, and a tenth of its code."""
+    """Slower than `gathered`, and a tenth of its code. It is quick with all lanes masked, as in a `cat`."""
     lanes, results = offsets.lanes, code.spilled(Value("zeroinitializer", element, offsets.lanes))
-    places = code.spilled(code.select(mask, offsets, -1))
-    with code.loop(constant(lanes, "i64"), may_unroll=False) as lane:
-        offset = code.load(code.address(places, "i64", lane), "i64")
-        with code.when(code.binary("icmp sge", offset, 0)):
-            code.store(
-                code.load(code.address(base, element, offset), element), code.address(results, element, lane)
-            )
+    with code.when(code.any_of(mask)):
+        places = code.spilled(code.select(mask, offsets, -1))
+        with code.loop(constant(lanes, "i64"), may_unroll=False) as lane:
+            offset = code.load(code.address(places, "i64", lane), "i64")
+            with code.when(code.binary("icmp sge", offset, 0)):
+                bits = code.load(code.address(base, element, offset), element)
+                code.store(bits, code.address(results, element, lane))
     return code.load(results, element, lanes)
 
 

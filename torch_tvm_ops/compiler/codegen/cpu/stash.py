@@ -13,7 +13,7 @@ from torch_tvm_ops.compiler.passes.inlining import read
 from .code import Code, Placement
 from .nest import Nest
 
-MAX_ELEMENTS = 2**15  # on the stack
+MAX_ELEMENTS = 2**13  # on the stack, of which a thread may have as little as 128 KiB
 _COSTLY = {"exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow", "sigmoid"}
 
 

@@ -19,6 +19,7 @@ from torch_tvm_ops.compiler.passes.fusion import Group, Step
 from . import across_rows
 
 BLOCK = 1024  # elements, after which the lanes' chains are combined, and so stay short
+SHORT_ROW = 64  # Up to here, a loop over blocks would be much of a row's cost.
 
 
 def plan(context: Context, group: Group) -> Group | Declined | None:
@@ -73,9 +74,9 @@ def _totals(
     stash: Stash | None,
 ) -> list[Value]:
     """One pass over the row."""
-    totals = [Variable(code, code.value(identity(step, total_dtype(step)))) for step in steps]
     *others, inner = nest.columns
-    with code.spanned(others, spans[:-1]) as outside, code.pieces(*spans[-1], BLOCK) as block:
+
+    def of_block(outside: Placement, block: Span) -> list[Value]:
         empties = [code.spread(code.value(identity(step, chain_dtype(step))), width) for step in steps]
         chains = [Variable(code, empty) for empty in empties]
 
@@ -89,8 +90,16 @@ def _totals(
                 stash.keep(code, steps, here)
 
         code.sweep(*block, width, body)
-        for step, chain, total in zip(steps, chains, totals, strict=True):
-            more = code.cast(_combined(code, step, chain.get()), chain_dtype(step), total_dtype(step))
+        return [
+            code.cast(_combined(code, step, chain.get()), chain_dtype(step), total_dtype(step))
+            for step, chain in zip(steps, chains, strict=True)
+        ]
+
+    if not others and code.kernel.context.at_most(index.extent(inner), SHORT_ROW):
+        return of_block({}, spans[-1])
+    totals = [Variable(code, code.value(identity(step, total_dtype(step)))) for step in steps]
+    with code.spanned(others, spans[:-1]) as outside, code.pieces(*spans[-1], BLOCK) as block:
+        for step, total, more in zip(steps, totals, of_block(outside, block), strict=True):
             total.set(code.operation(step.kind, total_dtype(step), total.get(), more))
     return [total.get() for total in totals]
 
