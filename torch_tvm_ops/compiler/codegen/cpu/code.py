@@ -221,7 +221,13 @@ class Code(Arithmetic):
     _imax = _imin
 
     def _negative(self, node: Node, value: Value) -> Value:
-        return self.binary("icmp slt" if node.op == "negative" else "icmp eq", value, 0)
+        test = "icmp slt" if node.op == "negative" else "icmp eq"
+        if value.lanes == 1 or not (run := runs.find(node.args[0], self.lanes.lane, self.lanes.width)):
+            return self.binary(test, value, 0)
+        # The lanes' small steps are tested against one number, in half the registers.
+        limit = self.binary("sub", constant(0, "i64"), self.value(run.first))
+        limit = self.intrinsic("smin", self.intrinsic("smax", limit, -(2**30)), 2**30)
+        return self.binary(test, constants(run.steps, "i32"), self.convert("trunc", limit, "i32"))
 
     _zero = _negative
 
