@@ -27,12 +27,10 @@ from torch_tvm_ops.spec.signature import Signature, TensorType
 
 from . import cut, decompositions
 from .capture import Captured, Request, capture
-from .formulas import hint
 from .function import PACKED, Flat, TracedFunction
 from .header import is_input
-from .launches import launch
 from .refusals import Refused
-from .replay import is_check, replay, vanishing
+from .replay import is_check, laid_out_like, replay, vanishing
 from .steps import describe
 
 
@@ -98,19 +96,9 @@ def _as_it_is_now(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
-def _trusts_layouts(node: Node) -> bool:
-    """Whether it may take a gradient's layout for granted: a launch, an extension's op, or a kernel that ATen
-    has for a derivative alone, as `native_group_norm_backward`."""
-    if node.target is launch.OPERATOR:
-        return True
-    if not isinstance(op := node.target, torch._ops.OpOverload) or torch.Tag.pointwise in op.tags:
-        return False
-    return op.namespace not in ("aten", "prims") or "backward" in op.name()
-
-
-def _laid_out_like(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
-    order = sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
-    return tensor.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+def _is_foreign(node: Node) -> bool:
+    """Whether it is a launch or an extension's op, of which nothing says what layouts it takes."""
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace not in ("aten", "prims")
 
 
 def _pull_back(outputs: list[Any], sources: list[Any], seeds: list[Any]) -> Sequence[Any]:
@@ -191,9 +179,9 @@ class _Joint:
         saved, grads = tensors[: len(self._cut.saved)], tensors[len(self._cut.saved) :]
         pairs = zip(self._seeds, self._seeded, strict=True)
         seeds = {seed: grads[position] for seed, position in pairs if grads[position] is not None}
-        if any(map(_trusts_layouts, self._cut.needed)):
+        if any(map(_is_foreign, self._module.graph.nodes)):
             # The `contiguous()` before such a call left no trace where it had nothing to do.
-            seeds = {seed: _laid_out_like(grad, seed.meta["val"]) for seed, grad in seeds.items()}
+            seeds = {seed: laid_out_like(grad, seed.meta["val"]) for seed, grad in seeds.items()}
         known = self._placed(leaves) | dict(zip(self._cut.saved, saved, strict=True)) | seeds
         zeros = vanishing(self._module, seeds, {*self._seeds} - seeds.keys())
         results = replay(self._module, known, self._grads, self._cut.facts, zeros)

@@ -9,11 +9,30 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from .cut import ancestors
+from .formulas import hint
 from .launches import launch
 
 aten = torch.ops.aten
 # With other strides than it was traced with, a tensor may have to be copied.
-_LENIENT = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_LENIENT = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as_complex.default: lambda x: aten.view_as_complex(x if x.stride(-1) == 1 else x.contiguous()),
+}
+# These take the layout of a gradient, at this position, for granted. Their formulas call `contiguous()`,
+# which left no trace where it had nothing to do. Any other operator must get the layout that it would in
+# eager: some torches keep one plan for cuDNN's attention, whatever its gradient's strides.
+_DENSE_GRADIENT = {
+    aten.native_group_norm_backward.default: 0,
+    aten._cdist_backward.default: 0,
+    aten._weight_norm_interface_backward.default: 0,
+    aten.cudnn_batch_norm_backward.default: 1,
+}
+
+
+def laid_out_like(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
+    order = sorted(range(traced.dim()), key=lambda axis: -hint(traced.stride(axis)))
+    return tensor.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
 
 
 def is_check(node: Node) -> bool:
@@ -35,6 +54,8 @@ def replay(
             values[node] = operator.attrgetter(str(node.target))(module)
         elif node in wanted and node not in known:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if (at := _DENSE_GRADIENT.get(node.target)) is not None:
+                args = (*args[:at], laid_out_like(args[at], node.args[at].meta["val"]), *args[at + 1 :])
             if node in zeros and node.target is launch.OPERATOR:  # Unused, it would count as a lost write.
                 value = [args[0][position] for position in launch.LAUNCHES[args[2]].written]
             else:
