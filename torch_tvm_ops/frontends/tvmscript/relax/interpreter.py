@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from tvm import ir, relax, tirx
 
 from torch_tvm_ops.compiler.ir import index, scalar, shaping
@@ -255,10 +256,11 @@ def _typed(value: Any, declared: Any) -> Any:
 
 
 def _constant(source: Any) -> Tensor:
-    dtype, array = str(source.ty.dtype), source.value.numpy()
-    if dtype not in DTYPES:
+    if (dtype := str(source.ty.dtype)) not in DTYPES:
         raise Unsupported(f"a constant has dtype {dtype}, which torch lacks")
-    bits = array.reshape(-1).view(f"u{array.itemsize}")  # Weights are large, so nothing here copies.
+    values = torch.from_dlpack(source.value).cpu()  # Weights are large, so nothing here copies.
+    flat, shape = values.as_strided([values.numel()], [1]), tuple(values.shape)
+    bits = flat.view(torch.uint8).numpy().view(f"u{flat.itemsize}")
     if not bits.size or bits.min() == bits.max():  # one value throughout
-        return shaping.full(array.shape, array.flat[0].item() if array.size else 0, dtype)
-    return Constant(dtype, tuple(map(index.of, array.shape)), bits.view(np.uint8).data)
+        return shaping.full(shape, flat[0].item() if bits.size else 0, dtype)
+    return Constant(dtype, tuple(map(index.of, shape)), bits.view(np.uint8).data)
