@@ -28,7 +28,7 @@ def find(offset: Node, lane: Node, width: int) -> Run | None:
 
 def unwrapped(offset: Node, lane: Node, width: int) -> tuple[Node, Node]:
     """The offset in a vector within which no remainder starts again at 0, and the condition for that.
-    It holds for most vectors of a roll or a repeat."""
+    It holds for most vectors of a repeat, or of `x[(i + 5) % n]`."""
     straight, condition = dict[Node, Node](), index.TRUE
     for node in () if _depends_on_data(offset, lane) else walk(offset):
         if node.op not in ("div", "mod") or index.coefficient(node.args[0], lane) is not index.ONE:
