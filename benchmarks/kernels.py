@@ -125,7 +125,8 @@ def measure(number: int, folder: Path, bandwidth: float) -> dict:
 def draw(rows: list[dict], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(rows) if row["bytes"] > LARGE_BYTES and not row["by_aten"]]
+    dense = [row for row in rows if row["family"] == "rows" and not row["by_aten"]]
+    rows = [row for row in reversed(dense) if row["bytes"] > LARGE_BYTES]
     figure = Figure(figsize=(9, 0.36 * len(rows) + 1.2), layout="constrained")
     axes = figure.subplots()
     series = (
