@@ -103,7 +103,10 @@ def times(works: dict[str, Work]) -> dict[str, float]:
     if DEVICE == "cuda":
         return {name: kernel_time(work) for name, work in works.items()}
     slowest = max(wall_times(works, calls=1, rounds=3).values())
-    return wall_times(works, calls=max(int(20_000 / slowest), 2), rounds=15)
+    # Whichever follows a slow peer loses up to a quarter, so each gets the better of two orders.
+    calls = max(int(20_000 / slowest), 2)
+    both = [wall_times(order, calls=calls, rounds=7) for order in (works, dict(reversed(works.items())))]
+    return {name: min(found[name] for found in both) for name in works}
 
 
 def measure(number: int, folder: Path, bandwidth: float) -> dict:
