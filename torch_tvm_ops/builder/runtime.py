@@ -81,6 +81,7 @@ def _build(folder: Path) -> dict[str, Any]:
             "To do without a compiler, run `python -m torch_tvm_ops prebuild` where there is one "
             "and keep its cache, or load a bundle that was saved under this torch build"
         ) from None
+    command += ["-DAT_PER_OPERATOR_HEADERS"]  # Else one of torch's headers includes every operator's.
     command += ["-fvisibility=hidden", "-isystem", root / "include", "-isystem", ffi / "include"]
     process.announce(f"building the C++ runtime for torch {torch.__version__}; this happens once")
 
