@@ -13,7 +13,7 @@ from torch_tvm_ops.spec.binding import complete
 from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.schema import Argument, Schema, TensorKind
 
-# Of the ops that serve a gradient: see joint.py.
+# Of the ops that the package itself makes of graphs, such as those that serve a gradient (see joint.py).
 PACKED = Schema(
     (
         Argument("tensors", TensorKind(strided=True, is_list=True, has_gaps=True)),
