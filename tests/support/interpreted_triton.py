@@ -4,7 +4,7 @@ code does. So all of a traced launch is tested with no GPU, but for the kernel's
 import ctypes
 import struct
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -23,6 +23,7 @@ from torch_tvm_ops.spec.dtypes import DTYPES
 
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
 _callbacks = []
+_TAG, _distances = 48, [0]
 
 
 @dataclass
@@ -32,6 +33,23 @@ class _Pointer:
 
     def data_ptr(self):
         return self.address
+
+
+def _redirected(new, old):
+    """A pointer that has, in bits that no address uses, which distance its loads are to be moved by."""
+    _distances.append(old.address - new.address)
+    return _Pointer(new.address + (len(_distances) - 1 << _TAG), new.dtype)
+
+
+def _untagged(method, distance):
+    def untagged(self, pointers, *args, **kwargs):
+        tags, data = np.divmod(pointers.data.astype(np.int64), 1 << _TAG)
+        data = (data + distance * np.take(_distances, tags, mode="clip")).astype(np.uint64)
+        return method(
+            self, interpreter.TensorHandle(np.ascontiguousarray(data), pointers.dtype), *args, **kwargs
+        )
+
+    return untagged
 
 
 def _as_in_a_kernel(value, theirs=interpreter._implicit_cvt):
@@ -70,6 +88,9 @@ def _launch_kernel(program, kernel, passed, constants, options, grid):
             return lambda numbers: TensorDescriptor(*parts(numbers), list(value.block_shape))
         if not isinstance(value, Passed):
             return lambda numbers: value
+        if value.loads_from:
+            new, old = reader(replace(value, loads_from=None)), reader(value.loads_from)
+            return lambda numbers: _redirected(new(numbers), old(numbers))
         at = len(codes)
         codes.append(f"tto_real_bits({value.code})" if value.kind == "float" else f"(int64_t){value.code}")
         if value.kind == "float":
@@ -99,6 +120,9 @@ def install(monkeypatch):
     monkeypatch.setattr(JITFunction, "run", _run)
     monkeypatch.setattr(JITFunction, "__call__", _call_helper)
     monkeypatch.setattr(interpreter, "_implicit_cvt", _as_in_a_kernel)
+    for name, distance in (("create_masked_load", 1), ("create_masked_store", 0)):
+        builder = interpreter.InterpreterBuilder
+        monkeypatch.setattr(builder, name, _untagged(getattr(builder, name), distance))
     monkeypatch.setattr(Autotuner, "_bench", lambda *args, **kwargs: [0.0])
     monkeypatch.setattr(interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)

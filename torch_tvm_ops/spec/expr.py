@@ -5,8 +5,9 @@ the user's reaches it.
 """
 
 import ast
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -105,6 +106,12 @@ def fold(op: str, args: list[Expr], empty: Expr = 0) -> Expr:
     for arg in args[1:]:
         result = apply(op, result, arg)
     return result
+
+
+def product(factors: Sequence[Expr]) -> Expr:
+    """In one form whatever their order, so that a call checks equal guards once."""
+    formulas = sorted((factor for factor in factors if not isinstance(factor, int)), key=text)
+    return fold("*", [math.prod(factor for factor in factors if isinstance(factor, int)), *formulas])
 
 
 def stride_symbol(tensor: str, axis: int) -> str:

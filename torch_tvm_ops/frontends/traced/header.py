@@ -119,6 +119,8 @@ def _dense_strides(shape: Sequence[Expr], order: Sequence[int]) -> tuple[Expr, .
 
 def span(value: Value) -> Expr:
     """The elements from a tensor's first to its last, with any gaps, or 0 if it is empty."""
+    if value.is_dense:
+        return expr.product(value.shape)
     last = (
         expr.apply("*", expr.apply("-", n, 1), s) for n, s in zip(value.shape, value.strides, strict=True)
     )

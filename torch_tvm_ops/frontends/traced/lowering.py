@@ -65,7 +65,7 @@ class Lowering:
         self._finals = {
             value: steps.inputs[name] for name, value in steps.new_values.items() if name not in not_in_place
         }
-        self._launching = Launching(steps, self._memory, self.graph, not_in_place)
+        self._launching = Launching(steps, self._memory, self.graph, case, not_in_place)
         for name, value in steps.inputs.items():
             self._input(name, value)
         for step in steps.steps:
@@ -237,7 +237,7 @@ class Lowering:
             clone = Call("aten::clone", [self._argument(value, "Tensor", False)])
             return memory.set_result(replace(value), clone)
         returned = as_returned(value, self._steps.inputs.values())
-        if (whole := self._launching.whole_of(returned, self._case)) and whole not in taken:
+        if (whole := self._launching.whole_of(returned)) and whole not in taken:
             return whole
         tensor = memory.tensor(value)
         has_own = value.base is None and value.is_dense and not isinstance(tensor.first_owner, Input)

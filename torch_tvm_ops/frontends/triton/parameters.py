@@ -34,6 +34,12 @@ class Parameters:
             for p in kernel.params
         }
 
+    @property
+    def loads_from(self) -> dict[int, Passed]:
+        """By the position of each leaf whose loads go to another tensor."""
+        leaves = enumerate(leaf for _, leaf in self.leaves)
+        return {place: x.loads_from for place, x in leaves if isinstance(x, Passed) and x.loads_from}
+
     def source(self) -> Any:
         """For Triton's compiler."""
         from triton.compiler import ASTSource
@@ -105,7 +111,7 @@ class Parameters:
             return "i32" if value.known is None or self._holds(value, _FITS_32_BITS) else "i64"
         # Triton narrows by value alone, so `row * width` overflows in a tensor past 2^31 elements.
         tensors = [tensor for tensor in self._case.signature.tensors.values() if not tensor.is_dynamic]
-        sizes = [expr.fold("*", list(tensor.shape), 1) for tensor in tensors]
+        sizes = [expr.product(tensor.shape) for tensor in tensors]
         is_small = all(self._case.holds(expr.apply("<", size, 2**31)) for size in sizes)
         return "i32" if is_small and self._holds(value, _FITS_32_BITS) else "i64"
 

@@ -16,7 +16,7 @@ from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.fingerprint import digest
 
-from . import triton_kernels
+from . import ttir
 from .kernel_call import Settled
 
 
@@ -49,7 +49,7 @@ def fastest(case: Case, tuner: Any, launches: Mapping[int, Settled]) -> int:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Too large for this GPU, say; another may do.
-            failures.append(triton_kernels.explain(launch.kernel, error))
+            failures.append(ttir.explain(launch.kernel, error))
     if not times:
         raise CompileError(f"no configuration ran. {failures[0]}")
     best = min(times, key=times.__getitem__)

@@ -1,6 +1,5 @@
 """Compiles a Triton kernel ahead of its call, with the hints that Triton's launcher would give."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch_tvm_ops.builder.recipe import require_cuda
 from torch_tvm_ops.errors import CompileError
 from torch_tvm_ops.spec.fingerprint import digest
 
-from . import compile_options
+from . import compile_options, out_of_place, ttir
 from .host_values import CValue, Descriptor, LaunchMemory, Table
 from .parameters import DTYPE_OF, Parameters
 
@@ -51,7 +50,7 @@ def _values(
     program: Program, parameters: Parameters, plans: Iterator[Any], memory: LaunchMemory
 ) -> list[CValue]:
     tables = memory.tables([leaf for _, leaf in parameters.leaves if isinstance(leaf, Table)])
-    values = []
+    values = [("void*", f"(void*){source.code}") for source in parameters.loads_from.values()]
     for kind, leaf in parameters.leaves:
         if isinstance(leaf, Descriptor):
             values += leaf.values(program, next(plans, None))
@@ -74,27 +73,17 @@ def _compile(program: Program, kernel: Any, parameters: Parameters, options: Map
         source = parameters.source()
         # Triton hashes a kernel once, and an ir_override by its name. After an edit to a global, a
         # helper or that file, its own cache would give the old code.
-        identity = digest(source.hash(), key)
+        is_aligned = {position: old.is_aligned for position, old in parameters.loads_from.items()}
+        identity = digest(source.hash(), key, is_aligned)
         source.hash = lambda: identity
+        if is_aligned:
+            out_of_place.redirect_loads(source, kernel, is_aligned)
         compiled = triton.compile(source, GPUTarget("cuda", target.capability, 32), options)
     except Exception as error:
-        raise CompileError(explain(kernel, error)) from error
+        raise CompileError(ttir.explain(kernel, error)) from error
     if (limit := _SHARED_KIB.get(target.capability)) and compiled.metadata.shared > 1024 * limit:
         raise CompileError(
             f"{kernel.__name__} needs {compiled.metadata.shared} bytes of shared memory, but {target.arch} "
             f"gives a block {1024 * limit}; use smaller blocks, or lower num_stages"
         )
     return compiled
-
-
-def explain(kernel: Any, error: BaseException) -> str:
-    """Triton counts lines from the function's start. This adds the file's own line."""
-    line = getattr(getattr(error, "node", None), "lineno", 1)
-    try:
-        lines, start = inspect.getsourcelines(kernel.fn)
-        start += next(i for i, text in enumerate(lines) if text.lstrip().startswith("def "))
-        where = f"{inspect.getsourcefile(kernel.fn)}:{start + line - 1}"
-    except (OSError, StopIteration):
-        where = kernel.fn.__name__
-    cause = f"\n{error.__cause__}" if error.__cause__ else ""
-    return f"Triton failed at {where}:\n{error}{cause}"

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from torch_tvm_ops.errors import CompileError
 from torch_tvm_ops.frontends.launch import Passed
+from torch_tvm_ops.spec.target import Target
 
-from . import compile_options
+from . import ttir
 from .host_values import Descriptor, Table
 from .parameters import Parameters
-from .triton_kernels import explain
 
 # Of each of these, the first operand is the address.
 _STORES = re.compile(
@@ -48,9 +48,9 @@ class _Operation:
     has_effects: bool
 
 
-def written(kernel: Any, parameters: Parameters, options: Mapping[str, Any], capability: int) -> set[int]:
+def written(kernel: Any, parameters: Parameters, options: Mapping[str, Any], target: Target) -> set[int]:
     """Positions among `parameters.leaves`. For a table, it is the tensors in it that are written."""
-    module = _module(kernel, parameters, options, capability)
+    module = ttir.module_of(kernel, parameters, options, target)
     flow, leaves = _Flow(module), [leaf for _, leaf in parameters.leaves]
     arguments = iter(flow.arguments_of(module.get_entry_func_name()))
     for position, leaf in enumerate(leaves):
@@ -86,29 +86,6 @@ def written(kernel: Any, parameters: Parameters, options: Mapping[str, Any], cap
                 "will use it; make the table in the function, as torch.tensor of `data_ptr()`s"
             )
     return found
-
-
-def _module(kernel: Any, parameters: Parameters, options: Mapping[str, Any], capability: int) -> Any:
-    """With its helpers inlined, so that two calls of one do not mix their pointers."""
-    from triton._C.libtriton import ir, passes
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import make_backend
-
-    backend = make_backend(target := GPUTarget("cuda", capability, 32))
-    complete = compile_options.complete(kernel, options)
-    try:
-        parsed, context = backend.parse_options(complete), ir.context()
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        generators = backend.get_codegen_implementation(parsed)
-        module = parameters.source().make_ir(target, parsed, generators, backend.get_module_map(), context)
-        manager = ir.pass_manager(context)
-        (passes.gluon if kernel.is_gluon() else passes.common).add_inliner(manager)
-        passes.common.add_symbol_dce(manager)
-        manager.run(module, "inline")
-    except Exception as error:
-        raise CompileError(explain(kernel, error)) from error
-    return module
 
 
 class _Flow:

@@ -1,6 +1,7 @@
 """The host code of a launch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch_tvm_ops.builder.program import Program, c_double
@@ -20,14 +21,17 @@ from .choices import choice_of
 from .launch import Candidate, Pointer, Slot, launch_of
 
 
-def emit(step: Step, roots: Sequence[View], program: Program, addresses: Sequence[str]) -> None:
-    """With the configuration that a tuner asks for, or else the first that fits the GPU."""
+def emit(
+    step: Step, roots: Sequence[View], sources: Mapping[int, int], program: Program, addresses: Sequence[str]
+) -> None:
+    """With the configuration that a tuner asks for, or else the first that fits the GPU. `sources` has, for a
+    root that is only stored to, the position of the one that its loads go to."""
     launch, case = launch_of(step.arguments), program.case
     chosen = case.settings.get(choice_of(step))
     failures = []
     for candidate in launch.candidates if chosen is None else [launch.candidates[chosen]]:
         try:
-            _Arguments(program, step.arguments["numbers"], roots, addresses).launch(candidate)
+            _Arguments(program, step.arguments["numbers"], roots, sources, addresses).launch(candidate)
         except CompileError as error:
             failures.append(error)
             continue
@@ -38,10 +42,22 @@ def emit(step: Step, roots: Sequence[View], program: Program, addresses: Sequenc
     raise KernelFailed(f"{failures[0]}\n  {step.arguments['line']}") from failures[0].__cause__
 
 
+def formula_of(numbers: Sequence[Any], item: Slot | int) -> Expr:
+    value = numbers[item.position] if isinstance(item, Slot) else item
+    formula: Expr = value.formula if isinstance(value, Number) else value
+    return formula
+
+
 class _Arguments:
     def __init__(
-        self, program: Program, numbers: Sequence[Any], roots: Sequence[View], addresses: Sequence[str]
+        self,
+        program: Program,
+        numbers: Sequence[Any],
+        roots: Sequence[View],
+        sources: Mapping[int, int],
+        addresses: Sequence[str],
     ) -> None:
+        self._sources = sources
         self._program, self._numbers, self._roots, self._addresses = program, numbers, roots, addresses
 
     def launch(self, candidate: Candidate) -> None:
@@ -55,9 +71,7 @@ class _Arguments:
         return self._numbers[item.position] if isinstance(item, Slot) else item
 
     def _formula(self, item: Slot | int) -> Expr:
-        value = self._value(item)
-        formula: Expr = value.formula if isinstance(value, Number) else value
-        return formula
+        return formula_of(self._numbers, item)
 
     def _passed(self, name: str, item: Any) -> Passed:
         program, label = self._program, repr(name)
@@ -79,4 +93,6 @@ class _Arguments:
             address = expr.apply("+", expr.address_symbol(owner.name), offset)
         is_aligned = self._program.case.holds(expr.apply("==", expr.apply("%", address, ALIGNMENT), 0))
         code = f"((char*){self._addresses[pointer.root]} + {self._program.local(offset)})"
-        return Passed(label, "tensor", code, pointer.dtype, is_aligned=is_aligned)
+        source = self._sources.get(pointer.root)
+        loads_from = None if source is None else self._pointer(label, replace(pointer, root=source))
+        return Passed(label, "tensor", code, pointer.dtype, is_aligned=is_aligned, loads_from=loads_from)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from torch_tvm_ops.frontends.launch import Passed
 from torch_tvm_ops.frontends.triton.host_values import Descriptor, Table
-from torch_tvm_ops.frontends.triton.parameters import same_kind
+from torch_tvm_ops.frontends.triton.parameters import Parameters, same_kind
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,23 @@ class Candidate:
             return convert(name, value) if isinstance(value, Pointer | Slot | int | float) else value
 
         return {name: each(name, value) for name, value in self.passed.items()}
+
+    def for_any_call(self) -> tuple[Parameters, dict[int, Any]]:
+        """Parameters that are enough to make the kernel's IR, and by the `id` of each that is `Passed`, the
+        pointer or the number that it stands for."""
+        items = {}
+
+        def stand_in(name: str, item: Any) -> Passed:
+            if isinstance(item, Pointer):
+                passed = Passed(name, "tensor", "", item.dtype)
+            elif isinstance(item, Slot):
+                passed = Passed(name, item.kind, "")
+            else:
+                passed = Passed(name, type(item).__name__, "", known=item)
+            items[id(passed)] = item
+            return passed
+
+        return Parameters(None, self.kernel, self.arguments(stand_in), self.constants), items
 
 
 @dataclass(frozen=True)

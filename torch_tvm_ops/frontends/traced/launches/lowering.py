@@ -1,5 +1,5 @@
 """A launch as a call in the graph. In the trace it gives new tensors. Here it writes the old ones' memory,
-unless they are needed again."""
+unless they are needed again. It then reads them and writes new ones, or if it cannot, works on copies."""
 
 import functools
 from collections.abc import Collection
@@ -14,13 +14,16 @@ from torch_tvm_ops.spec.case import Case
 
 from .emission import emit
 from .launch import OPERATOR, launch_of
+from .redirection import can_redirect
 
 _UNINITIALISED = ("aten::empty", "aten::new_empty")
 
 
 class Launching:
-    def __init__(self, steps: Steps, memory: Memory, graph: Graph, copied: Collection[str]) -> None:
-        self._memory, self._graph, self._copied = memory, graph, copied
+    def __init__(
+        self, steps: Steps, memory: Memory, graph: Graph, case: Case, copied: Collection[str]
+    ) -> None:
+        self._memory, self._graph, self._case, self._copied = memory, graph, case, copied
         self._written: dict[Value, Tensor] = {}
         self._empty = {
             step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
@@ -40,10 +43,20 @@ class Launching:
             for position, root in enumerate(step.arguments["roots"])
             if position not in changes
         }
-        olds = {position: self._to_overwrite(old) for position, (old, _) in changes.items()}
+        olds, sources = dict[int, Tensor](), dict[int, int]()
+        for position, (old, _) in changes.items():
+            if old in self._empty:
+                continue
+            if (buffer := self._own_buffer(old)) is not None:
+                olds[position] = buffer
+            elif old.base is None and old.is_dense and can_redirect(step, position, self._case):
+                sources[position] = len(step.arguments["roots"]) + len(sources)
+                views[sources[position]] = memory.window_for_a_launch(old)
+            else:
+                olds[position] = copy_of(memory.laid_out(memory.tensor(old), old))
         call = Call(None, [])
         for position, (old, new) in changes.items():
-            if (tensor := olds[position]) is None:
+            if (tensor := olds.get(position)) is None:
                 tensor = result = call.returns(new.dtype, memory.shape_of_buffer(new))
             else:
                 is_argument = isinstance(tensor.first_owner, Input)
@@ -56,29 +69,28 @@ class Launching:
             self._written[new] = result
             views[position] = View.of(tensor)
         call.arguments = [views[position] for position in sorted(views)]
-        call.target = OwnLaunch(functools.partial(emit, step, call.arguments))
+        call.target = OwnLaunch(functools.partial(emit, step, call.arguments, sources))
         if not changes:  # It only prints, or asserts.
             call.results.append(effect := Effect("bool", (), call))
             self._graph.measures.append(effect)
 
-    def whole_of(self, view: Value, case: Case) -> Tensor | None:
+    def whole_of(self, view: Value) -> Tensor | None:
         """What a launch wrote, if `view` spans all of that, and so can be returned with no copy."""
         if view.base is None or (buffer := self._written.get(view.base)) is None or view.offset != 0:
             return None
-        is_whole = case.holds(expr.apply("==", span(view), span(view.base)))
+        spans = span(view), span(view.base)
+        is_whole = spans[0] == spans[1] or self._case.holds(expr.apply("==", *spans))
         return buffer if is_whole and not isinstance(buffer.first_owner, Input) else None
 
-    def _to_overwrite(self, old: Value) -> Tensor | None:
-        """A buffer that holds `old`, or None if that holds nothing yet."""
-        if old in self._empty:
+    def _own_buffer(self, old: Value) -> Tensor | None:
+        """The one that holds `old`, if that may be overwritten."""
+        if old.base is not None or old.name in self._copied:
             return None
-        if old.base is None and old.name not in self._copied:
-            buffer = self._memory.window_for_a_launch(old).base
-            owner = buffer.first_owner
-            is_temporary = not isinstance(owner, Input | Constant)
-            if is_temporary or (isinstance(owner, Input) and self._in_argument.get(old) == owner.name):
-                return buffer
-        return copy_of(self._memory.laid_out(self._memory.tensor(old), old))
+        buffer = self._memory.window_for_a_launch(old).base
+        owner = buffer.first_owner
+        is_temporary = not isinstance(owner, Input | Constant)
+        is_mutated = isinstance(owner, Input) and self._in_argument.get(old) == owner.name
+        return buffer if is_temporary or is_mutated else None
 
 
 def _changes(step: Step) -> dict[int, tuple[Value, Value]]:

@@ -8,7 +8,6 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from torch_tvm_ops.builder import cache, locate
 from torch_tvm_ops.errors import CompileError
-from torch_tvm_ops.frontends.launch import Passed
 from torch_tvm_ops.frontends.traced import refusals
 from torch_tvm_ops.frontends.traced.formulas import SYMBOLIC
 from torch_tvm_ops.frontends.traced.function import storage
@@ -17,7 +16,7 @@ from torch_tvm_ops.frontends.traced.refusals import Refused
 from torch_tvm_ops.frontends.traced.writes import Watch
 from torch_tvm_ops.frontends.triton import compile_options, writes
 from torch_tvm_ops.frontends.triton.host_values import Descriptor, Table
-from torch_tvm_ops.frontends.triton.parameters import DTYPE_OF, Parameters, same_kind
+from torch_tvm_ops.frontends.triton.parameters import DTYPE_OF, same_kind
 from torch_tvm_ops.spec.dtypes import name_of
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
 from torch_tvm_ops.spec.target import Target
@@ -131,7 +130,7 @@ class Recording:
         """Puts the launch in the trace. `tuning` has the last fields of a `TracedLaunch`."""
         with following_imports():
             content = digest(
-                [content_of(candidate) for candidate in self.candidates], tuning, self._capability
+                [content_of(candidate) for candidate in self.candidates], tuning, self._target.arch
             )
         found = cache.obtain(digest("writes", content, locate.tool_versions()), self._analyse)
         candidates = tuple(self.candidates[position] for position in found.facts["compiled"])
@@ -146,16 +145,15 @@ class Recording:
             self._others.lose_gradient(why, [roots[p] for p in launch.written], self._differentiable)
 
     @property
-    def _capability(self) -> int:
-        """With no GPU, the kernel's IR is read as for Hopper."""
-        return (Target.of(self._device) if self._device.type == "cuda" else Target("sm_90")).capability
+    def _target(self) -> Target:
+        return Target.of(self._device) if self._device.type == "cuda" else Target("sm_90")
 
     def _analyse(self, _: object) -> dict[str, Any]:
         """The roots that any candidate writes. As under Triton's autotuner, one may fail to compile."""
         compiled, written, failures = [], set(), []
         for position, candidate in enumerate(self.candidates):
             try:
-                written |= _written_roots(candidate, self._capability)
+                written |= _written_roots(candidate, self._target)
                 compiled.append(position)
             except CompileError as error:
                 failures.append(error)
@@ -186,22 +184,15 @@ def content_of(candidate: Candidate) -> str:
     return digest(compile_options.cache_key(candidate.kernel, candidate.options), repr(given), given)
 
 
-def _written_roots(candidate: Candidate, capability: int) -> set[int]:
-    def stand_in(name: str, value: Any) -> Passed:
-        if isinstance(value, Pointer):
-            return Passed(name, "tensor", "", value.dtype, source=value.root)
-        if isinstance(value, Slot):
-            return Passed(name, value.kind, "")
-        return Passed(name, type(value).__name__, "", known=value)
-
-    parameters = Parameters(None, candidate.kernel, candidate.arguments(stand_in), candidate.constants)
-    roots: set[Any] = set()
-    for position in writes.written(candidate.kernel, parameters, candidate.options, capability):
+def _written_roots(candidate: Candidate, target: Target) -> set[int]:
+    parameters, items = candidate.for_any_call()
+    roots: set[int] = set()
+    for position in writes.written(candidate.kernel, parameters, candidate.options, target):
         _, leaf = parameters.leaves[position]
         parts = (
             leaf.entries if isinstance(leaf, Table) else [leaf.base if isinstance(leaf, Descriptor) else leaf]
         )
-        roots |= {part.source for part in parts if part.kind == "tensor"}
+        roots |= {items[id(part)].root for part in parts if part.kind == "tensor"}
     return roots
 
 

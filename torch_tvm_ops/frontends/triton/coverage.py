@@ -1,0 +1,142 @@
+"""When a kernel's stores reach every element of a tensor.
+
+An integer, or a pointer's distance from the tensor's start, is followed as long as it has the form
+
+    lanes + step * program_id(0) + start
+
+where the lanes are an array of constants, and the other two are formulas of the launch's sizes. If the lanes
+of the stores fill 0 to step - 1, the programs tile the tensor from its start. It remains that there are
+enough of them, and that no mask cuts anything off: conditions on the sizes, which a build takes as guards.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torch_tvm_ops.spec.expr import Expr, apply
+
+from . import ttir
+
+_SHAPE = re.compile(r"tensor<((?:\d+x)+)")
+_CONSTANT = re.compile(
+    r"arith\.constant (?:dense<)?(-?\d+|true|false)>?(?: : (?:tensor<\S*)?i\d+>?)?(?: loc.*)?$"
+)
+_KEEP_VALUE = ("tt.splat", "tt.broadcast", "arith.extsi")
+
+
+@dataclass(frozen=True)
+class Affine:
+    lanes: Any = 0  # They broadcast to the value's shape.
+    step: Expr = 0
+    start: Expr = 0
+
+    @staticmethod
+    def of(value: Expr) -> "Affine":
+        return Affine(value) if isinstance(value, int) else Affine(start=value)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.step == 0 and self.start == 0
+
+    def plus(self, other: "Affine") -> "Affine":
+        lanes = np.add(self.lanes, other.lanes)
+        return Affine(lanes, apply("+", self.step, other.step), apply("+", self.start, other.start))
+
+    def times(self, other: "Affine") -> "Affine | None":
+        for a, b in ((self, other), (other, self)):
+            if b.is_constant and (a.is_constant or np.ndim(b.lanes) == 0):
+                factor = int(np.max(b.lanes))
+                return Affine(np.multiply(a.lanes, b.lanes), _times(a.step, factor), _times(a.start, factor))
+            if b.step == 0 and np.ndim(a.lanes) == np.ndim(b.lanes) == 0:
+                first, formula = (apply("+", x.start, int(x.lanes)) for x in (a, b))
+                return Affine(0, _times(a.step, formula), _times(first, formula))
+        return None
+
+    def minus(self, other: "Affine") -> "Affine":
+        return self.plus(Affine(np.negative(other.lanes), _times(other.step, -1), _times(other.start, -1)))
+
+
+@dataclass(frozen=True)
+class _Mask:
+    lanes: Any = True
+    negatives: tuple[Affine, ...] = ()  # It is true only where each of these is below 0 too.
+
+
+def _times(a: Expr, b: Expr) -> Expr:
+    return 0 if 0 in (a, b) else apply("*", a, b)
+
+
+def conditions(
+    text: ttir.Text,
+    arguments: Mapping[str, Affine],
+    stores: Sequence[ttir.Line],
+    grid: Sequence[Expr],
+    size: Expr,
+) -> list[Expr] | None:
+    """If they all hold, the stores reach the first `size` elements. None if that cannot be shown."""
+    values: dict[Any, Any] = dict(arguments)
+    for line in text.body:
+        operands = [*map(values.get, line.operands)]
+        values[line.result] = None if line.is_nested or None in operands else _value(line, operands)
+    reached, found, steps = set[int](), list[Expr](), set[Expr]()
+    for store in stores:
+        address, _, mask, *_ = *map(values.get, store.operands), _Mask()
+        if address is None or mask is None or address.start != 0:
+            return None
+        offsets, is_on = np.broadcast_arrays(address.lanes, mask.lanes)
+        reached.update(offsets[is_on].tolist())
+        steps.add(step := address.step or size)
+        for negative in mask.negatives:
+            # It must grow with the address, or with the part of that which is within one program.
+            gaps = np.unique(np.subtract(negative.lanes, offsets))
+            if len(gaps) > 1 or negative.step not in (0, address.step):
+                return None
+            end = size if negative.step else step
+            found.append(apply("<=", apply("+", end, apply("+", negative.start, int(gaps[0]))), 0))
+    if len(steps) != 1:
+        return None
+    filled = min(set(range(len(reached) + 1)) - reached)
+    found += [apply("<", 0, step), apply("<=", step, filled), apply("<=", size, _times(grid[0], step))]
+    return found + [apply("<", 0, extent) for extent in grid[1:]]
+
+
+def _value(line: ttir.Line, operands: list[Any]) -> Any:
+    """An Affine, a _Mask, or None if it is neither."""
+    name, is_mask = line.name, any(isinstance(operand, _Mask) for operand in operands)
+    if constant := _CONSTANT.search(line.text):
+        return _Mask(constant[1] == "true") if constant[1].isalpha() else Affine(int(constant[1]))
+    if name == "tt.get_program_id":
+        return Affine(step=1) if "get_program_id x " in line.text else None
+    if name == "tt.make_range":
+        ends = dict(re.findall(r"(start|end) = (-?\d+)", line.text))
+        return Affine(np.arange(int(ends["start"]), int(ends["end"])))
+    if name in _KEEP_VALUE and not (is_mask and name == "arith.extsi"):
+        return operands[0]
+    if name in ("tt.expand_dims", "tt.reshape") and "allow_reorder" not in line.text:
+        return _reshaped(operands[0], *([*map(int, s.split("x")[:-1])] for s in _SHAPE.findall(line.text)))
+    if len(operands) != 2:
+        return None
+    a, b = operands
+    if is_mask:
+        is_both = name == "arith.andi"
+        return _Mask(np.logical_and(a.lanes, b.lanes), a.negatives + b.negatives) if is_both else None
+    if comparison := re.search(r"arith\.cmpi s([lg])([te]),", line.text):
+        gap = (a.minus(b) if comparison[1] == "l" else b.minus(a)).minus(Affine(int(comparison[2] == "e")))
+        return _Mask(np.less(gap.lanes, 0)) if gap.is_constant else _Mask(negatives=(gap,))
+    method = {"tt.addptr": a.plus, "arith.addi": a.plus, "arith.subi": a.minus, "arith.muli": a.times}.get(
+        name
+    )
+    return method(b) if method else None
+
+
+def _reshaped(value: Any, old: list[int], new: list[int]) -> Any:
+    if isinstance(value, _Mask):
+        value = replace(value, negatives=tuple(_reshaped(each, old, new) for each in value.negatives))
+    return (
+        replace(value, lanes=np.broadcast_to(value.lanes, old).reshape(new))
+        if np.ndim(value.lanes)
+        else value
+    )
