@@ -34,7 +34,12 @@ PARTS = {"decode": decoder, "train": trainer}
 
 
 def use_caches(folder: Path) -> None:
-    for variable in ("TORCH_TVM_OPS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+    for variable in (
+        "TORCH_TVM_OPS_CACHE_DIR",
+        "TORCHINDUCTOR_CACHE_DIR",
+        "TRITON_CACHE_DIR",
+        "CUDA_CACHE_PATH",
+    ):
         os.environ[variable] = str(folder / variable)
 
 

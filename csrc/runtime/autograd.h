@@ -68,7 +68,7 @@ class AutogradKernel final : public c10::OperatorKernel {
     }
     const c10::ArrayRef<c10::IValue> results = torch::jit::last(*stack, stack->size() - base);
     if (recorder) return record_in_python(*recorder, given, results);
-    record_derived(*derived, given, results);
+    derived->record(*derived, given, results);
     stack->resize(base + derived->num_outputs);
   }
 
@@ -86,7 +86,7 @@ class AutogradKernel final : public c10::OperatorKernel {
         const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset);
         call_packed(*derived->forward, results);
       }
-      record_derived(*derived, given, results);
+      derived->record(*derived, given, results);
       stack->resize(leaves.base());
       stack->insert(stack->end(), results.begin(), results.begin() + derived->num_outputs);
       return leaves.group_results(*signature);
@@ -121,7 +121,6 @@ class AutogradKernel final : public c10::OperatorKernel {
   }
 
   static const DerivedGradient* find(Signature& signature, const c10::IValue* arguments) {
-    if (!record_derived) return nullptr;
     for (const DerivedGradient* gradient = signature.gradients; gradient; gradient = gradient->next) {
       if (!gradient->may_serve(arguments)) continue;
       // The op checks the sizes anyway. Another in its place would too, but under its own name.

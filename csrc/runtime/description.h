@@ -114,13 +114,10 @@ struct DerivedGradient {
   std::vector<Number> constant;  // for each result of `forward`, whether it has no gradient whatever its dtype
   bool is_packed;                // Its two ops take and give lists: see `call_packed`.
   std::optional<c10::OperatorHandle> forward;  // It runs in the op's place, and may give more results.
+  // Makes a node the history of a call's results: see gradient.cc.
+  void (*record)(const DerivedGradient&, c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<c10::IValue> results);
   const DerivedGradient* next = nullptr;
 };
-
-// Makes a node the history of a call's results. It is null in a runtime with no node: see gradient.cc.
-using Recorder = void (*)(const DerivedGradient&, c10::ArrayRef<c10::IValue> arguments,
-                          c10::ArrayRef<c10::IValue> results);
-extern const Recorder record_derived;
 
 struct Signature {
   explicit Signature(Tokens& t, const char* title)

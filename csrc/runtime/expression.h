@@ -37,14 +37,28 @@ class Tokens {
 
 class Expression {
  public:
-  explicit Expression(Tokens& tokens) : steps_(tokens.list<Step>()) {}
+  explicit Expression(Tokens& tokens) : steps_(tokens.list<Step>()) {
+    for (size_t i = 1; is_chain_ && i < steps_.size(); i += 2)
+      is_chain_ = steps_[i].is_leaf() && i + 1 < steps_.size() && steps_[i + 1].is_binary();
+  }
 
   // False when it divides by zero or overflows.
   bool evaluate(const int64_t* values, int64_t& result) const {
-    if (steps_.size() == 1) {
-      result = steps_[0].op == kSymbol ? values[steps_[0].operand] : steps_[0].operand;
-      return true;
-    }
+    if (C10_UNLIKELY(!is_chain_)) return evaluate_on_stack(values, result);
+    int64_t value = steps_[0].value(values);
+    for (size_t i = 1; i < steps_.size(); i += 2)
+      if (!combine(steps_[i + 1].op, value, steps_[i].value(values))) return false;
+    result = value;
+    return true;
+  }
+
+  bool holds(const int64_t* values) const {
+    int64_t result;
+    return evaluate(values, result) && result != 0;
+  }
+
+ private:
+  C10_NOINLINE bool evaluate_on_stack(const int64_t* values, int64_t& result) const {
     int64_t stack[kMaxStack];
     int top = 0;
     for (size_t i = 0; i < steps_.size(); ++i) {
@@ -72,23 +86,20 @@ class Expression {
     return true;
   }
 
-  bool holds(const int64_t* values) const {
-    int64_t result;
-    return evaluate(values, result) && result != 0;
-  }
-
- private:
   static constexpr int kMaxStack = 256;
   enum Op { kNumber, kSymbol, kAdd, kSub, kMul, kDiv, kMod, kCeilDiv, kMin, kMax, kEq, kNe, kLt,
             kLe, kGt, kGe, kAnd, kOr, kNot, kTruth, kNextPow2, kUnless, kSkip, kFirstReal };
 
   struct Step {
     explicit Step(Tokens& tokens) : op(Op(tokens.next())), operand(tokens.next()) {}
+    bool is_leaf() const { return op == kNumber || op == kSymbol; }
+    bool is_binary() const { return op >= kAdd && op <= kGe; }
+    int64_t value(const int64_t* values) const { return op == kSymbol ? values[operand] : operand; }
     Op op;
     int64_t operand;
   };
 
-  static bool combine(Op op, int64_t& a, int64_t b) {
+  C10_ALWAYS_INLINE static bool combine(Op op, int64_t& a, int64_t b) {
     switch (op) {
       case kAdd: return !__builtin_add_overflow(a, b, &a);
       case kSub: return !__builtin_sub_overflow(a, b, &a);
@@ -120,6 +131,7 @@ class Expression {
   }
 
   std::vector<Step> steps_;
+  bool is_chain_ = true;  // Most are like `2 * n * d <= 1024`, where each operation takes the one before and a leaf.
 };
 
 }  // namespace tto

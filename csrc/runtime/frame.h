@@ -5,7 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_ops.h>  // empty.h takes seconds to parse.
 
 #include <atomic>
 #include <cstring>
@@ -137,7 +137,7 @@ struct Frame {
 
  private:
   C10_NOINLINE at::Tensor allocate_visibly(c10::IntArrayRef shape, c10::ScalarType type) const {
-    return at::empty(shape, c10::TensorOptions(type).device(device));
+    return at::_ops::empty_memory_format::call(c10::fromIntArrayRefSlow(shape), type, {}, device, {}, {});
   }
 
   // A variable that only absent arguments have is float32, as in spec/binding.py.

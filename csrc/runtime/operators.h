@@ -1,7 +1,6 @@
 // Calls from a library to torch operators: ATen's, and other ops of this package.
 #pragma once
 
-#include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -60,9 +59,13 @@ class Arguments {
   }
 
   // As in Python, `add(x, 2)` takes its 2 as a tensor.
-  static c10::IValue number(const c10::Scalar& value, const c10::TypePtr& type) {
-    if (type->kind() == c10::TypeKind::TensorType) return at::native::wrapped_scalar_tensor(value);
-    return value;
+  template <typename T>
+  static c10::IValue number(T value, const c10::TypePtr& type) {
+    if (type->kind() != c10::TypeKind::TensorType) return c10::Scalar(value);
+    at::Tensor tensor = at::detail::empty_cpu({}, c10::CppTypeToScalarType<T>::value);
+    *static_cast<T*>(tensor.mutable_data_ptr()) = value;
+    tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
+    return tensor;
   }
 
   Frame& frame_;

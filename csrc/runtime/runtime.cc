@@ -107,10 +107,12 @@ void* tto_install(tto::Signature* signature, const char* description, const char
   });
 }
 
-void* tto_derive_gradient(tto::Signature* signature, const char* description) {
+void* tto_derive_gradient(tto::Signature* signature, const char* description,
+                          decltype(tto::DerivedGradient::record) record) {
   return reported([&] {
     tto::Tokens tokens(description);
     auto* gradient = new tto::DerivedGradient(tokens);
+    gradient->record = record;
     gradient->next = signature->gradients;
     signature->gradients = gradient;
     return gradient;

@@ -8,7 +8,7 @@ from pathlib import Path
 from . import locate, process
 
 FLAGS = ("-O1", "-pipe", "-fPIC", "-fvisibility=hidden")
-LONG_HOST_CODE = 100_000  # A whole model's is nearly all calls, and would take seconds to optimise.
+LONG_HOST_CODE = 30_000  # A whole model's is nearly all calls, and would take seconds to optimise.
 _NUMERICS = "kernels/numerics.h"
 # The functions that CPU kernels call by name, such as tto_to_bfloat16, take longer to compile than most
 # ops' host code, so a process does it once. The host code sees them as `static inline`, and pays only for

@@ -1,9 +1,10 @@
-"""Builds csrc/runtime for this torch, loads it, and hands it ops and variants.
+"""Loads the C++ runtime, and hands it ops and variants.
 
-torch's C++ ABI changes between releases, so the runtime is built where it runs. tvm-ffi's library
-is loaded by path: `import tvm_ffi` takes seconds, and leaves forked children unable to use CUDA.
+tvm-ffi's library is loaded by path: `import tvm_ffi` takes seconds, and leaves forked children unable to use
+CUDA.
 """
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -11,36 +12,29 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_tvm_ops.errors import CompileError
-from torch_tvm_ops.spec.fingerprint import digest
 from torch_tvm_ops.spec.schema import Schema
 from torch_tvm_ops.spec.signature import Signature
 
-from . import cache, locate, locks, process
+from . import locate, locks, runtime_build
 from .encoding import encode_signature, encode_variant
 from .variant import Variant
 
-RUNTIME = "runtime.so"
 CUDART = "libcudart.so.13"
 PRELOADS = ("cudart", "tvm_cuda")
 
 _library: ctypes.CDLL | None = None
 _offered: list[Path] = []
+_builder: threading.Thread | None = None
 
 _helpers = torch.library.Library("torch_tvm_ops", "FRAGMENT")
 _helpers.define("warn(str message) -> ()")
 _helpers.impl("warn", lambda message: warnings.warn(message, stacklevel=3), "CPU")
-
-
-def key() -> str:
-    """Names one build of the runtime."""
-    return digest("runtime", locate.torch_build(), locate.runtime_sources())
 
 
 def offer(library: Path) -> None:
@@ -52,60 +46,38 @@ def offer(library: Path) -> None:
 def path() -> Path:
     if found := next((library for library in _offered if library.exists()), None):
         return found
-    # Not in `key`: a bundle's copy serves under later C libraries too, on machines with no compiler.
-    return cache.obtain(digest(key(), locate.c_library()), _build).folder / RUNTIME
+    return runtime_build.whole()
 
 
 def start_building() -> None:
     """In the background, for a caller with other work to do first. If it fails, `load` will say so."""
+    global _builder
 
     def build() -> None:
         with contextlib.suppress(CompileError):
             path()
 
-    if not is_loaded():
-        threading.Thread(target=build, daemon=True).start()
+    if not is_loaded() and not (_builder and _builder.is_alive()):
+        (_builder := threading.Thread(target=build, daemon=True)).start()
+
+
+def _soonest() -> Path:
+    """The core alone, if the whole is still being built in the background."""
+    if _offered or not (_builder and _builder.is_alive()) or runtime_build.is_built():
+        return path()
+    atexit.register(_builder.join)
+    return runtime_build.core()
+
+
+@functools.cache
+def _recorder() -> Any:
+    """What makes an autograd node, unless this torch has none: see csrc/runtime/gradient.cc."""
+    name = "tto_record_derived"
+    return getattr(load(), name, None) or getattr(_open(path()), name, None)
 
 
 def is_loaded() -> bool:
     return _library is not None
-
-
-def _build(folder: Path) -> dict[str, Any]:
-    root, ffi = locate.torch_dir(), locate.tvm_ffi_dir()
-    try:
-        command: list[object] = [*locate.cxx(), *locate.torch_flags(), "-O2", "-DNDEBUG", "-fPIC"]
-    except CompileError as error:
-        raise CompileError(
-            f"the C++ runtime must be built once for torch {torch.__version__}, but {error}. "
-            "To do without a compiler, run `python -m torch_tvm_ops prebuild` where there is one "
-            "and keep its cache, or load a bundle that was saved under this torch build"
-        ) from None
-    command += ["-DAT_PER_OPERATOR_HEADERS"]  # Else one of torch's headers includes every operator's.
-    command += ["-fvisibility=hidden", "-isystem", root / "include", "-isystem", ffi / "include"]
-    process.announce(f"building the C++ runtime for torch {torch.__version__}; this happens once")
-
-    def compile_part(name: str, *flags: str) -> None:
-        process.run([*command, *flags, "-c", locate.CSRC / f"runtime/{name}.cc"], folder, "the C++ runtime")
-
-    with ThreadPoolExecutor(1) as pool:
-        node = pool.submit(compile_part, "gradient")
-        compile_part("runtime")
-    if isinstance(node.exception(), CompileError):
-        compile_part("gradient", "-DTTO_WITHOUT_NODE")
-        process.announce(
-            f"our autograd node does not build with torch {torch.__version__}; it will run in Python"
-        )
-    objects = [folder / "runtime.o", folder / "gradient.o"]
-    libraries = [f"-L{root / 'lib'}", f"-L{ffi / 'lib'}", "-lc10", "-ltorch_cpu", "-ltvm_ffi", "-ldl"]
-    process.run(
-        [*command, "-shared", "-s", "-o", RUNTIME, *objects, *libraries, "-Wl,-z,defs"],
-        folder,
-        "the C++ runtime",
-    )
-    for file in objects:
-        file.unlink()
-    return {"torch": locate.torch_build()}
 
 
 def _open(library: Path, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL:
@@ -120,7 +92,7 @@ def load() -> ctypes.CDLL:
     with locks.registration:
         if _library is None:
             _open(locate.tvm_ffi_dir() / "lib/libtvm_ffi.so", os.RTLD_GLOBAL)
-            _library = _open(path())
+            _library = _open(_soonest())
             _library.tto_last_error.restype = ctypes.c_char_p
             _call("tto_start", b"torch_tvm_ops", None)
         return _library
@@ -211,7 +183,8 @@ class NativeOp:
         self._installed.add(installed)
 
     def derive_gradient(self, signature: Signature, description: bytes, voice: Voice) -> None:
-        _call("tto_derive_gradient", self._described(signature, voice), description)
+        if (record := _recorder()) is not None:
+            _call("tto_derive_gradient", self._described(signature, voice), description, record)
 
     def register_gradient(self, recorder: str) -> None:
         _call("tto_register_gradient", self._op, recorder.encode())

@@ -6,7 +6,7 @@ from typing import Any
 from torch_tvm_ops.errors import CompileError
 from torch_tvm_ops.spec.fingerprint import digest
 
-from . import cache, locate, process, runtime
+from . import cache, locate, process, runtime, runtime_build
 
 INCLUDE = locate.CSRC / "include"
 HEADER = INCLUDE / "torch_tvm_ops.h"
@@ -17,7 +17,10 @@ _LOADER = "loader.so"
 def loader() -> Path:
     """csrc/standalone, built for this torch."""
     sources = [cache.checksum(file) for file in (HEADER, *sorted(SOURCES.glob("*.[ch]*")))]
-    return cache.obtain(digest("loader", runtime.key(), sources, locate.c_library()), _build).folder / _LOADER
+    return (
+        cache.obtain(digest("loader", runtime_build.key(), sources, locate.c_library()), _build).folder
+        / _LOADER
+    )
 
 
 def _build(folder: Path) -> dict[str, Any]:

@@ -5,15 +5,21 @@ imported with the package, so it must not import TVM until it is used.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib.abc
 import importlib.machinery
+import os
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
+
+from torch_tvm_ops.errors import CompileError
+
+from . import locate, locks
 
 _COMPILE_HOOK = "tvm_callback_cuda_compile"
 _CALL_KERNEL_MODULE = "tvm.tirx.script.builder.external_kernel"
@@ -51,6 +57,27 @@ def _intercept_compiles() -> None:
         return bytearray(b"\x7fELF")
 
     tvm_ffi.register_global_func(_COMPILE_HOOK, hook, override=True)
+
+
+@functools.cache
+def start_reading_symbols() -> None:
+    """For a caller that may soon import TVM, and has other work to do first.
+
+    That import throws and catches a C++ error, and the first backtrace of a process reads the symbols of all
+    its libraries, for about a second. Here a thread does that, without the GIL. An import that threw nothing
+    would make this needless.
+    """
+
+    def read() -> None:
+        with locks.compiler, contextlib.suppress(OSError, CompileError):  # The import will say why.
+            ffi = ctypes.CDLL(str(locate.tvm_ffi_dir() / "lib/libtvm_ffi.so"), os.RTLD_GLOBAL)
+            folder = locate.package_dirs("tvm")[0] / "lib"
+            ctypes.CDLL(str(folder / "libtvm_runtime.so"), os.RTLD_GLOBAL)
+            ctypes.CDLL(str(folder / "libtvm_compiler.so"))  # Else its frames would have no names.
+            ffi.TVMFFIBacktrace(None, 0, None, 0)
+
+    if "tvm" not in sys.modules and locate.package_dirs("tvm"):
+        threading.Thread(target=read).start()
 
 
 def with_our_preamble(source: str, headers: Sequence[str]) -> str:

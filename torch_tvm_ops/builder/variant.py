@@ -39,7 +39,7 @@ class Facts:
         case = program.case
         return Facts(
             **identity(case),
-            guards=[expr.text(condition) for condition in (*case.pins, *case.guards)],
+            guards=[expr.text(condition) for condition in (*case.pins, *_without_looser(case.guards))],
             general=case.general,
             supplies=sorted(program.supplies),
             preloads=sorted(set(program.preloads)),
@@ -83,3 +83,14 @@ def _all_hold(conditions: Iterable[Expr], case: Case) -> bool:
         return all(expr.evaluate(condition, case.binding.values) for condition in conditions)
     except ArithmeticError:
         return False
+
+
+def _without_looser(guards: list[Expr]) -> list[Expr]:
+    """Of several upper limits on one formula, a call need check only the lowest."""
+    limits: dict[Expr, tuple[str, int]] = {
+        guard: (expr.text(guard.args[0]), guard.args[1] - (guard.op == "<"))
+        for guard in guards
+        if isinstance(guard, expr.Apply) and guard.op in ("<", "<=") and isinstance(guard.args[1], int)
+    }
+    lowest = dict(sorted(limits.values(), reverse=True))
+    return [guard for guard in guards if guard not in limits or lowest[limits[guard][0]] == limits[guard][1]]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from torch_tvm_ops.builder import locate, runtime
+from torch_tvm_ops.builder import locate, runtime, runtime_build
 from torch_tvm_ops.errors import BundleError, DefinitionError
 from torch_tvm_ops.pytorch import registration
 from torch_tvm_ops.pytorch.op import Build, Op
@@ -44,7 +44,7 @@ def save(path: str | os.PathLike[str], builds: Iterable[Build], *, for_cpp: bool
 
 
 def write(path: str | os.PathLike[str], contents: Contents, for_cpp: bool, is_private: bool = False) -> None:
-    stored_runtime = StoredRuntime(runtime.key(), locate.torch_build(), contents.file(runtime.path()))
+    stored_runtime = StoredRuntime(runtime_build.key(), locate.torch_build(), contents.file(runtime.path()))
     index = Manifest(stored_runtime, list(contents.ops.values()), list(contents.traced_ops.values()))
     named = {}
     if for_cpp:
@@ -96,7 +96,7 @@ def load(path: str | os.PathLike[str]) -> "Loaded":
                 f"{locate.torch_build()}. Save the bundle again under it, or define the op by its "
                 "__global__ kernel, which any torch can run"
             )
-    if index.runtime.key == runtime.key():
+    if index.runtime.key == runtime_build.key():
         runtime.offer(files.path(index.runtime.library))
     runtime.load()  # Under another torch build, this builds one or says how to get one.
     caller = str(sys._getframe(1).f_globals.get("__name__"))

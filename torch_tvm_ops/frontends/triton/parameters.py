@@ -13,7 +13,6 @@ from .host_values import Descriptor, Table
 
 DTYPE_OF = {dtype.triton: name for name, dtype in DTYPES.items()} | {"i1": "bool"}
 _ALIGNED = [["tt.divisibility", 16]]
-_FITS_32_BITS = "-2147483648 <= v <= 2147483647"
 
 
 class Parameters:
@@ -77,6 +76,9 @@ class Parameters:
         formula = expr.substitute(expr.parse(condition), {"v": known})
         return self._case.holds(formula) if self._case else formula == 1
 
+    def _fits_32_bits(self, value: Passed) -> bool:
+        return self._holds(value, "v >= -2147483648") and self._holds(value, "v <= 2147483647")
+
     def _is_one(self, parameter: Any, value: Passed) -> bool:
         may = value.kind == "int" and not parameter.do_not_specialize and not parameter.annotation_type
         return may and self._holds(value, "v == 1")
@@ -108,12 +110,12 @@ class Parameters:
         if value.kind != "int":
             return "fp32" if value.kind == "float" else "u1"
         if self._case is None:
-            return "i32" if value.known is None or self._holds(value, _FITS_32_BITS) else "i64"
+            return "i32" if value.known is None or self._fits_32_bits(value) else "i64"
         # Triton narrows by value alone, so `row * width` overflows in a tensor past 2^31 elements.
         tensors = [tensor for tensor in self._case.signature.tensors.values() if not tensor.is_dynamic]
         sizes = [expr.product(tensor.shape) for tensor in tensors]
         is_small = all(self._case.holds(expr.apply("<", size, 2**31)) for size in sizes)
-        return "i32" if is_small and self._holds(value, _FITS_32_BITS) else "i64"
+        return "i32" if is_small and self._fits_32_bits(value) else "i64"
 
 
 def same_kind(original: Any, items: list[Any]) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
-from torch_tvm_ops.builder import runtime
+from torch_tvm_ops.builder import runtime, tvm_patches
 from torch_tvm_ops.errors import DefinitionError
 from torch_tvm_ops.frontends.traced import decompositions
 from torch_tvm_ops.frontends.traced.formulas import NoFormula
@@ -35,6 +35,7 @@ def compile_graph(
         refused = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
         raise DefinitionError(f"the tvm_ops back end does not take {refused}; its one option is fast_math")
     runtime.start_building()
+    tvm_patches.start_reading_symbols()
     layers = Layers(settings)
     repetition.fold(module, layers.function_of)
 
