@@ -1,43 +1,18 @@
-// All of the runtime but its autograd node, and the C functions through which builder/runtime.py drives it,
-// or standalone/loader.cc where there is no Python.
+// The C functions through which builder/runtime.py drives the runtime, or standalone/loader.cc where there is no
+// Python. A few more are in dispatch.cc.
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/library.h>
 
 #include "attention.h"
-#include "autograd.h"
-#include "direct.h"
 #include "extensions.h"
-#include "kernels.h"
+#include "reported.h"
 
-namespace {
-
-thread_local std::string last_error;
-
-// Null on failure, with the reason in tto_last_error.
-template <typename Body>
-void* reported(Body body) noexcept {
-  try {
-    return body();
-  } catch (const c10::Error& error) {
-    last_error = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    last_error = error.what();
-  }
-  return nullptr;
-}
-
-template <typename Kernel>
-void implement(torch::Library& library, const char* name, c10::DispatchKey key, const tto::CurrentOp& op) {
-  auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op));
-  library.impl(name, torch::dispatch(key, std::move(kernel)));
-}
-
-}  // namespace
+using tto::reported;
 
 #pragma GCC visibility push(default)
 extern "C" {
 
-const char* tto_last_error() { return last_error.c_str(); }
+const char* tto_last_error() { return tto::last_error.c_str(); }
 
 // Called once, before any op runs. A process may have several copies of the runtime, each with a namespace for
 // its helper ops. `renamed` is null unless ops are registered under other names than libraries call them by.
@@ -72,21 +47,6 @@ void* tto_describe(tto::Op* op, const char* description, const char* title, int 
     return signature.release();
   });
 }
-
-// The kernels are never removed, as another thread may be inside them.
-void* tto_register(tto::Op* op, const char* space, const char* name) {
-  return reported([&] {
-    auto* current = new tto::CurrentOp(op);
-    auto* library = new torch::Library(torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__);
-    implement<tto::BackendKernel>(*library, name, c10::DispatchKey::CPU, *current);
-    implement<tto::BackendKernel>(*library, name, c10::DispatchKey::CUDA, *current);
-    implement<tto::AutogradKernel>(*library, name, c10::DispatchKey::AutogradCPU, *current);
-    implement<tto::AutogradKernel>(*library, name, c10::DispatchKey::AutogradCUDA, *current);
-    return current;
-  });
-}
-
-void tto_redefine(tto::CurrentOp* current, tto::Op* op) { current->store(op); }
 
 void* tto_install(tto::Signature* signature, const char* description, const char* path) {
   return reported([&] {
@@ -127,12 +87,6 @@ void* tto_register_gradient(tto::Op* op, const char* recorder) {
 }
 
 void tto_watch_allocations(int change) { tto::allocation_watchers += change; }
-
-// Gives the function in direct.h.
-void* tto_meet_python(const tto::Python* python) {
-  tto::python = *python;
-  return reinterpret_cast<void*>(tto::call_directly);
-}
 
 void* tto_find(const char* name) {
   return reported([&] { return new c10::OperatorHandle(tto::find_operator(name)); });

@@ -40,7 +40,7 @@ class Loader {
   }
 
  private:
-  // One of the functions in runtime/runtime.cc.
+  // One of the runtime's C functions.
   template <typename Result, typename... Arguments>
   Result* call(const char* name, Arguments... arguments) const {
     Result* result = reinterpret_cast<Result* (*)(Arguments...)>(dlsym(runtime_, name))(arguments...);

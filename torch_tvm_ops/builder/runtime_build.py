@@ -4,6 +4,7 @@ The autograd node takes the longest to compile, and only a derived gradient need
 is also linked by itself, for a caller that would not wait.
 """
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -42,23 +43,24 @@ def core() -> Path:
 
 
 def _build_core(folder: Path) -> dict[str, Any]:
-    _link(folder, _compile(folder, "runtime"))
+    with ThreadPoolExecutor() as pool:
+        _link(folder, *pool.map(functools.partial(_compile, folder), ("runtime", "dispatch")))
     return {"torch": locate.torch_build()}
 
 
 def _build_whole(folder: Path) -> dict[str, Any]:
-    _compiler()
+    _compiler()  # If there is none, nothing is announced.
     process.announce(f"building {_WHAT} for torch {torch.__version__}; this happens once")
     with ThreadPoolExecutor(1) as pool:
         node = pool.submit(_compile, folder, "gradient")
-        rest = core().with_suffix(".o")
+        rest = sorted(core().parent.glob("*.o"))
     if isinstance(node.exception(), CompileError):
         process.announce(
             f"our autograd node does not build with torch {torch.__version__}; it will run in Python"
         )
-        _link(folder, rest)
+        _link(folder, *rest)
     else:
-        _link(folder, rest, node.result())
+        _link(folder, *rest, node.result())
         node.result().unlink()
     return {"torch": locate.torch_build()}
 
