@@ -1,7 +1,10 @@
 """Builds a whole graph: fuses it, schedules each group, and hands the kernels to host code."""
 
 import functools
-from collections.abc import Callable, Sequence, Set
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import tvm
@@ -34,6 +37,7 @@ from .schedules import scatter
 
 # Room is left for the threads of a last block, which count past the data's end.
 NARROW_LIMIT = 2**31 - 2**24
+KERNELS_IN_A_UNIT = 3  # Units are compiled side by side, and each parses our headers again.
 _NEED_EXACT_POSITIONS = ("cast", "div", "mod", "imin", "imax", "negative", "zero")
 
 
@@ -115,8 +119,8 @@ def link(
     program = Program(context.case, warnings=list(dict.fromkeys(context.warnings)), notes=list(context.notes))
     kernels = [item for item in work if isinstance(item, Kernel)]
     names = _names(kernels)
-    image = _compile(program, names, fast_math) if kernels else ""
-    Host(program, graph, stored, image, names).run(work)
+    images = _compile(program, names, fast_math) if kernels else {}
+    Host(program, graph, stored, images, names).run(work)
     return program
 
 
@@ -133,21 +137,34 @@ def _names(kernels: Sequence[Kernel]) -> dict[Kernel, str]:
     return names
 
 
-def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> str:
+def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> dict[str, str]:
+    """For CUDA, gives the blob that has each kernel, by its name."""
     distinct = {name: kernel for kernel, name in names.items()}
-    module = tvm.IRModule({name: kernel.function(name) for name, kernel in distinct.items()})
     target = program.case.target
+
+    def module_of(part: Iterable[str]) -> tvm.IRModule:
+        return tvm.IRModule({name: distinct[name].function(name) for name in part})
+
     if not target.is_cuda:
-        code, text = backends.host_object(module, target)
+        code, text = backends.host_object(module_of(distinct), target)
         program.objects.append(code)
         program.sources.append(text)
         program.include("kernels/numerics.h")
         program.include("tvm_host.h")
-        return ""
-    headers = sorted({header for kernel in names for header in kernel.headers})
-    source = tvm_patches.with_our_preamble(backends.cuda_source(module, target), headers)
-    program.sources.append(source)
-    return program.blob(nvidia.compile_cubin(nvidia.Unit(source, target.arch, fast_math)))
+        return {}
+    count = math.ceil(len(distinct) / KERNELS_IN_A_UNIT)
+    parts, units = [list(distinct)[start::count] for start in range(count)], []
+    for part in parts:
+        headers = sorted(
+            {header for kernel, name in names.items() if name in part for header in kernel.headers}
+        )
+        program.sources.append(
+            tvm_patches.with_our_preamble(backends.cuda_source(module_of(part), target), headers)
+        )
+        units.append(nvidia.Unit(program.sources[-1], target.arch, fast_math))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        blobs = [*map(program.blob, pool.map(nvidia.compile_cubin, units))]
+    return {name: blob for part, blob in zip(parts, blobs, strict=True) for name in part}
 
 
 def _fits_32_bits(context: Context, stored: Stored) -> bool:

@@ -38,9 +38,9 @@ from .values import Parameter
 
 class Host:
     def __init__(
-        self, program: Program, graph: Graph, stored: Stored, image: str, names: dict[Kernel, str]
+        self, program: Program, graph: Graph, stored: Stored, images: dict[str, str], names: dict[Kernel, str]
     ) -> None:
-        self._program, self._stored, self._image, self._names = program, stored, image, names
+        self._program, self._stored, self._images, self._names = program, stored, images, names
         self._emit = program.body.append
         self._operands: dict[Tensor, str] = {tensor: name for name, tensor in graph.inputs.items()}
         self._operands |= {tensor.first_owner: name for tensor, name in stored.operands.items()}
@@ -155,7 +155,7 @@ class Host:
         if kernel.on_gpu:
             grid, block, cluster = ([self._integer(n)] for n in (kernel.grid, kernel.block, kernel.cluster))
             launch = Launch(grid, block, cluster=cluster, about=about)
-            self._program.launch(self._image, name, launch, parameters)
+            self._program.launch(self._images[name], name, launch, parameters)
             return
         if kernel.sharing:
             self._share(name, kernel.sharing, parameters, about)
