@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from support.traced import assert_same
 from torch import nn
+from torch.autograd import forward_ad
 
 from torch_tvm_ops.pytorch.traced import repetition
 from torch_tvm_ops.pytorch.traced.backend import compile_graph
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
-DEPTH = 3
+DEPTH, CPU = 3, [torch.profiler.ProfilerActivity.CPU]
 
 
 @pytest.fixture
@@ -63,10 +64,14 @@ def repeated_calls(model, *inputs, tolerance=1e-4, **options):
         return y, grads, list(module.buffers())
 
     for x in inputs:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recording:
+        with torch.profiler.profile(activities=CPU) as recording:
             gc.collect()
             ours = run(compiled, model, x)
         assert_same(ours, run(stock, stock, x), strides=False, atol=tolerance, rtol=tolerance)
+    return repeated_in(recording)
+
+
+def repeated_in(recording):
     counts = Counter(e.name for e in recording.events() if e.name.startswith("torch_tvm_ops::graph"))
     return [count for count in counts.values() if count > 1]
 
@@ -155,6 +160,60 @@ class TestShortLayers:
             return y * gate.detach()
 
         assert not repeated_calls(Model(lambda self, x: (self.first(x), self.second(x)), step), *twice("cpu"))
+
+    def test_caches_that_grow_together_and_then_apart(self):
+        class Attending(nn.Linear):
+            def forward(self, x, cache):
+                return super().forward(x) + (x @ cache.T).softmax(-1) @ cache
+
+        def decode(x, caches):
+            for layer, cache in zip(layers, caches, strict=True):
+                x = layer(x, cache)
+            return x
+
+        layers, compiled = (
+            [Attending(8, 8) for _ in range(DEPTH)],
+            torch.compile(decode, backend=compile_graph),
+        )
+        for lengths in ((4, 4, 4), (5, 5, 5), (9, 9, 9), (3, 6, 2)):
+            x, caches = torch.randn(1, 8), [torch.randn(n, 8) for n in lengths]
+            with torch.no_grad(), torch.profiler.profile(activities=CPU) as recording:
+                assert_same(compiled(x, caches), decode(x, caches))
+            assert lengths != (9, 9, 9) or repeated_in(recording) == [DEPTH]
+
+    def test_an_operand_whose_value_torch_knows(self):
+        class Indexed(nn.Linear):
+            def forward(self, x, row):
+                return super().forward(x).tanh() + self.weight[row]
+
+        def run(x):
+            for row in range(DEPTH):
+                x = layer(x, torch.tensor(row))
+            return x
+
+        layer, x = Indexed(8, 8), torch.randn(5, 8)
+        assert_same(torch.compile(run, backend=compile_graph, fullgraph=True)(x), run(x))
+
+    @pytest.mark.skipif(
+        not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="Dynamo breaks the graph"
+    )
+    def test_a_gradient_penalty(self):
+        class Penalty(Model):
+            def forward(self, x):
+                (slope,) = torch.autograd.grad(super().forward(x).sum(), self.start.bias, create_graph=True)
+                return slope.square()
+
+        with torch._dynamo.config.patch(trace_autograd_ops=True):
+            assert not repeated_calls(Penalty(residual), *twice("cpu"), tolerance=2e-3, fullgraph=True)
+
+    def test_a_tangent(self):
+        def slope(x):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+
+        model, x = Model(residual), torch.randn(5, 8)
+        with torch.no_grad():
+            assert_same(torch.compile(slope, backend=compile_graph)(x), slope(x))
 
     def test_a_weight_that_moves_to_an_odd_address(self):
         model, x = Model(lambda self, x: self.first(x) * self.second.bias), torch.randn(5, 8)

@@ -242,6 +242,30 @@ def test_the_back_end_with_one_piece_of_a_tensor_and_a_size_from_data():
         assert_like_eager(compiled, function, torch.randn(6, 6, requires_grad=True), atol=1e-4, rtol=1e-4)
 
 
+def test_the_back_end_with_an_operator_that_checks_its_result(device):
+    def function(w):
+        return torch.linalg.cholesky(w @ w.T - 1) + torch.linalg.inv(w)
+
+    compiled, w = torch.compile(function, backend=compile_graph), torch.eye(4, device=device) * 3
+    assert_like_eager(compiled, function, w.requires_grad_())
+    if torch.__version__ >= "2.13":  # Before that, AOTAutograd drops the check.
+        with pytest.raises(torch.linalg.LinAlgError, match="not positive-definite"):
+            compiled((w / 3).detach().requires_grad_())
+
+
+def test_the_back_end_draws_once_under_a_memory_budget(device):
+    def function(x, w):
+        for _ in range(4):
+            x = x + F.dropout((x @ w).tanh()) @ w * torch.rand_like(x).bernoulli()
+        return x
+
+    x, w = torch.randn(5, 8, device=device), torch.randn(8, 8, device=device, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.3):
+        assert_like_eager(
+            torch.compile(function, backend=compile_graph), function, x, w, atol=1e-2, rtol=1e-2
+        )
+
+
 def test_the_back_end_is_one_call_for_a_graph(device):
     compiled = torch.compile(lambda x: (x @ x).softmax(0).sin() + 1, backend=compile_graph)
     compiled(x := torch.randn(40, 40, device=device))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import get_decompositions
 
 aten = torch.ops.aten
 
@@ -45,7 +45,6 @@ def table() -> dict[Any, Callable[..., Any]]:
     names = (_ELEMENTWISE + _LOSSES + _REDUCTIONS + _MOVES).split()
     packets = [getattr(aten, name) for name in names if hasattr(aten, name)]
     found = get_decompositions(packets) | FOR_GRADIENTS
-    found |= {op: f for op, f in core_aten_decompositions().items() if op.overloadpacket in packets}
     for name in _FOR_EACH.split():
         packet = getattr(aten, f"_foreach_{name}")
         for overload in packet.overloads():

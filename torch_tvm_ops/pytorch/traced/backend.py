@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from torch_tvm_ops.builder import runtime, tvm_patches
@@ -20,6 +19,7 @@ from torch_tvm_ops.frontends.traced.refusals import Refused
 from . import repetition
 from .graph_op import as_one_op
 from .layers import Layers
+from .partition import partition
 
 
 def compile_graph(
@@ -37,14 +37,15 @@ def compile_graph(
     runtime.start_building()
     tvm_patches.start_reading_symbols()
     layers = Layers(settings)
-    repetition.fold(module, layers.function_of)
+    if torch._functorch.config.activation_memory_budget == 1:  # A lower one is for the graph as a whole.
+        repetition.fold(module, layers.function_of)
 
     def compile_half(half: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
         return _boxed(_as_op_or_eager(half, settings), layers.modules)
 
     backend: Callable[..., Callable[..., Any]] = aot_autograd(
         fw_compiler=compile_half,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=decompositions.table(),
         keep_inference_input_mutations=True,
     )
@@ -52,7 +53,11 @@ def compile_graph(
         torch._functorch.config.patch(recompute_views=True, enable_autograd_cache=False),
         torch._inductor.config.patch(enable_auto_functionalized_v2=False),
     ):
-        compiled = backend(module, examples)
+        try:
+            compiled = backend(module, examples)
+        except Exception:
+            if not layers.gave_up:
+                raise
         return backend(module, examples) if layers.gave_up else compiled
 
 

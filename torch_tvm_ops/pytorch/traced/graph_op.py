@@ -34,14 +34,37 @@ _numbers = itertools.count()
 
 def as_one_op(module: GraphModule, settings: Settings) -> GraphModule:
     """A module that does the same by calling an op. Raises Refused or NoFormula."""
-    return _Splitter(module).outer(settings)
+    return _Splitter(module, _take_out_effects(module)).outer(settings)
+
+
+def _take_out_effects(module: GraphModule) -> set[Node]:
+    """Has the graph call such operators directly, and gives the tokens that it took only to order them. An op
+    keeps their order anyway, and AOTAutograd passes None for a token."""
+    graph, tokens = module.graph, set[Node]()
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        token, target, *args = node.args
+        with graph.inserting_before(node):
+            call = graph.call_function(target, tuple(args), node.kwargs)
+        is_one = len(target._schema.returns) <= 1
+        call.meta["val"] = next(iter(node.meta["val"][1:]), None) if is_one else node.meta["val"][1:]
+        for result in list(node.users):
+            if result.args[1] == 0 or is_one:
+                result.replace_all_uses_with(call if result.args[1] else token)
+                graph.erase_node(result)
+            else:
+                result.args = (call, result.args[1] - 1)
+        graph.erase_node(node)
+        tokens.add(token)
+    if tokens:
+        module.recompile()
+    return tokens
 
 
 class _Splitter:
     """An op returns only tensors that share no memory. So a few lines of Python stay around it, to pass on
     arguments, to make views, and to turn tensors back into numbers."""
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, tokens: set[Node]) -> None:
         self._module, self._returned = module, list(module.graph.output_node().args[0])  # type: ignore[arg-type]
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._outer = Graph()
@@ -55,6 +78,8 @@ class _Splitter:
         self._known |= {copy: self._known[node] for node, copy in written.items() if node in self._known}
         tensors, ints, floats, mutated = lists = [list[Node]() for _ in _MUTATING.parameters]
         for node in self._placeholders:
+            if node in tokens:
+                continue
             value = node.meta.get("val")
             if isinstance(value, torch.Tensor):
                 (mutated if node in written else tensors).append(node)

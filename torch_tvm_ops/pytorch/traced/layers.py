@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch._functorch.aot_autograd import aot_function
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._higher_order_ops.utils import suspend_functionalization
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
@@ -24,6 +23,7 @@ from torch_tvm_ops.pytorch import internals
 from torch_tvm_ops.pytorch.derivation import requires_grad
 
 from .graph_op import as_one_op
+from .partition import partition
 from .repetition import kind_of
 
 aten = torch.ops.aten
@@ -46,15 +46,14 @@ class Layers:
         self._settings = settings
         self._backward_autocast = _backward_autocast()
         self.modules: list[GraphModule] = []  # that call their ops
-        # Set if an output of a layer turns out to get no gradient. Zeros would not do, as they would give its
-        # weights one. The graph must then be traced again, with every layer in place.
+        # Set by a backward that cannot serve. The graph must then be traced again, with every layer in place.
         self.gave_up = False
 
     def function_of(self, layer: GraphModule) -> Callable[..., Any]:
         compiled: dict[object, Callable[..., Any]] = {}
 
         def call_layer(*args: Any) -> Any:
-            if self.gave_up:
+            if self.gave_up or any(map(_has_known_value, args)):
                 return layer(*args)
             if (kinds := tuple(map(kind_of, args))) not in compiled:
                 compiled[kinds] = layer
@@ -90,14 +89,13 @@ class Layers:
         results: Any = graph.graph.output_node().args[0]
         # The new value of an operand that it mutates would be a further result, as would an effect's token.
         is_pure = (len(others), len(results)) == (len(seeded), len(has_gradient) + len(args) * bool(seeded))
+        is_pure &= not graph.graph.find_nodes(op="call_function", target=aten.copy_.default)  # by a backward
         # With no product in it, all of its calls might have been fused into one kernel.
         if not is_pure or not any(node.target in _PRODUCTS for node in graph.graph.nodes):
             return layer
         if not seeded:
             return functools.partial(_run, self._as_op(graph))
-        forward, backward = min_cut_rematerialization_partition(
-            graph, (stand_ins, others), num_fwd_outputs=len(has_gradient)
-        )
+        forward, backward = partition(graph, (stand_ins, others), num_fwd_outputs=len(has_gradient))
         sizes, seeds = _take_out_sizes(forward), dict(zip(seeded, others, strict=True))
         halves = _Halves(self._as_op(forward), self._as_op(backward), len(has_gradient), sizes, seeds)
         return functools.partial(_Layer.apply, self, halves)
@@ -135,6 +133,12 @@ def _backward_autocast() -> Any:
     return [{"device_type": name, "dtype": torch.get_autocast_dtype(name)} for name in enabled] or "off"
 
 
+def _has_known_value(value: Any) -> bool:
+    """Such as `torch.tensor(3)`. A trace would take it for that of every call."""
+    fake: Any = value.from_functional() if isinstance(value, FunctionalTensor) else None
+    return fake is not None and fake.constant is not None
+
+
 def _stand_in(value: Any) -> Any:
     """A fake tensor like it, with no past."""
     if not isinstance(value, FunctionalTensor):
@@ -170,8 +174,10 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         halves = ctx.halves
-        if any(grads[place] is None for place in halves.seeds):
+        # It has no derivative itself. And zeros cannot stand for None, as the weights would get a gradient.
+        if torch.is_grad_enabled() or any(grads[place] is None for place in halves.seeds):
             ctx.layers.gave_up = True
             return (None,) * len(ctx.needs_input_grad)
-        seeds = (laid_out_like(grads[place], like) for place, like in halves.seeds.items())
+        plain = {place: grads[place].resolve_conj().resolve_neg() for place in halves.seeds}
+        seeds = (laid_out_like(plain[place], like) for place, like in halves.seeds.items())
         return None, None, *halves.backward.forward(*halves.sizes, *ctx.saved, *seeds)

@@ -4,8 +4,10 @@ Dynamo notes on every node which calls of modules it came from. Two such calls a
 are the same, on tensors that are alike, under the same state of torch's modes.
 """
 
+import functools
 import itertools
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,35 +22,61 @@ from torch_tvm_ops.frontends.traced.function import storage
 
 # Nothing is fused across a layer's ends, which may cost a kernel. That is worth it only for a long layer,
 # and for a good deal of tracing spared.
-MIN_LAYER_NODES = 16
+MIN_LAYER_NODES = 12
 MIN_SPARED_NODES = 128
+# One may read past a layer's result, into what that was a view of. The other needs its tangents.
+_SEE_INTO_LAYERS = re.compile("as_strided|dual_level")
 _CHANGE_AUTOGRAD = ("requires_grad_", "detach_")
 
 
 def fold(module: GraphModule, function_of: Callable[[GraphModule], Callable[..., Any]]) -> None:
     """Changes the module. `function_of` is given each layer once, and what it returns is called in its
     place."""
+    if any(_SEE_INTO_LAYERS.search(str(node.target)) for node in module.graph.nodes):
+        return
     sizes = [node for node in module.graph.find_nodes(op="placeholder") if type(_value(node)) is torch.SymInt]
     for alike in _repeated(module.graph):
+        _require_equal_sizes(alike)
         function = function_of(_Span(alike[0], sizes).extract())
         for nodes in alike:
             _Span(nodes, sizes).replace(function)
     module.recompile()
 
 
-def kind_of(value: Any) -> object:
-    """All that a trace can tell of a stand-in."""
+def kind_of(value: Any, spell: Callable[[Any], object] = str) -> object:
+    """All that a trace can tell of a stand-in, with each size as `spell` gives it."""
+    sizes = tuple(map(spell, _sizes_of(value)))
     if not isinstance(value, torch.Tensor):
-        return str(value)
-    layout = (*value.shape, *value.stride(), value.storage_offset(), value.is_conj(), value.is_neg())
-    return value.dtype, value.device, value.requires_grad, str(layout)
+        return sizes
+    return value.dtype, value.device, value.requires_grad, sizes
+
+
+def _sizes_of(value: Any) -> tuple[Any, ...]:
+    return (*value.shape, *value.stride(), value.storage_offset()) if torch.is_tensor(value) else (value,)
+
+
+def _as_it_is_now(size: Any) -> object:
+    is_symbolic = isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+    return ("symbol", size.node.hint) if is_symbolic else str(size)
+
+
+def _require_equal_sizes(alike: list[list[Node]]) -> None:
+    """Dynamo gives each layer's cache its own symbols. They are equal now, and a guard keeps them so."""
+    first, *others = ([n for x in _Span(nodes).operands for n in _sizes_of(_value(x))] for nodes in alike)
+    for sizes in others:
+        for size, wanted in zip(sizes, first, strict=True):
+            is_equal = bool(size == wanted)  # Asking is what adds the guard.
+            assert is_equal
 
 
 def _repeated(graph: Graph) -> list[list[list[Node]]]:
     """For each layer, the nodes of each of its calls. Outer modules are tried first."""
     layers: list[list[list[Node]]] = []
+    has_plain_value = functools.cache(_has_plain_value)
     # Any other node may switch a mode, such as autocast, so calls are alike only if none is between them.
-    for is_plain, stretch in itertools.groupby(graph.nodes, _is_plain):
+    for is_plain, stretch in itertools.groupby(
+        list(graph.nodes), lambda node: _is_plain(node, has_plain_value)
+    ):
         pending, depth = [list(stretch)] if is_plain else [], 0
         while pending:
             calls = defaultdict[object, list[list[Node]]](list)
@@ -79,19 +107,26 @@ def _value(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _is_plain(node: Node) -> bool:
+def _is_plain(node: Node, has_plain_value: Callable[[Node], bool]) -> bool:
     """Whether it only makes plain tensors, or sizes, from such."""
     is_call = node.op in ("call_function", "call_method")
     if not is_call or isinstance(node.target, torch._ops.HigherOrderOperator):
         return False
-    values = [_value(node), *map(_value, node.all_input_nodes)]
-    return node.target not in _CHANGE_AUTOGRAD and all(map(_is_plain_value, pytree.tree_leaves(values)))
+    return node.target not in _CHANGE_AUTOGRAD and all(map(has_plain_value, (node, *node.all_input_nodes)))
+
+
+def _has_plain_value(node: Node) -> bool:
+    """A tuple may have gaps, but a node that gives nothing is there for its effect."""
+    values = [value for value in pytree.tree_leaves(_value(node)) if value is not None]
+    return bool(values) and all(map(_is_plain_value, values))
 
 
 def _is_plain_value(value: Any) -> bool:
     if type(value) is FakeTensor:
-        is_dense = value.layout == torch.strided and not value.is_nested
-        return is_dense and not has_free_unbacked_symbols(value)
+        is_usual = value.layout == torch.strided and not (
+            value.is_nested or value.is_conj() or value.is_neg()
+        )
+        return is_usual and not has_free_unbacked_symbols(value)
     return type(value) in (int, torch.SymInt, torch.SymBool) and not has_free_unbacked_symbols(value)
 
 
@@ -102,19 +137,19 @@ class _Span:
     def __init__(self, nodes: list[Node], sizes: Sequence[Node] = ()) -> None:
         self._nodes, inside = nodes, set(nodes)
         used = (source for node in nodes for source in node.all_input_nodes if source not in inside)
-        self._operands = list(dict.fromkeys([*used, *sizes]))
+        self.operands = list(dict.fromkeys([*used, *sizes]))
         self._results = [node for node in nodes if not inside.issuperset(node.users)]
 
     def form(self) -> object:
         """Equal for spans that compute the same."""
         # In a set, a node's place cannot be taken for a constant.
-        places: dict[Node, Any] = {node: {n} for n, node in enumerate([*self._operands, *self._nodes])}
+        places: dict[Node, Any] = {node: {n} for n, node in enumerate([*self.operands, *self._nodes])}
         steps = (
             (node.op, node.target, repr(torch.fx.map_arg((node.args, node.kwargs), places.__getitem__)))
             for node in self._nodes
         )
         return (
-            *(kind_of(_value(node)) for node in self._operands),
+            *(kind_of(_value(node), _as_it_is_now) for node in self.operands),
             *steps,
             *map(self._nodes.index, self._results),
         )
@@ -122,7 +157,7 @@ class _Span:
     def has_own_results(self) -> bool:
         """Whether it gives only tensors that share memory with no operand, and not with each other. An op's
         results never do."""
-        results, operands = [*map(_value, self._results)], [*map(_value, self._operands)]
+        results, operands = [*map(_value, self._results)], [*map(_value, self.operands)]
         if not results or not all(map(torch.is_tensor, results)):
             return False
         if any(isinstance(value, list | tuple) for value in operands):
@@ -132,7 +167,7 @@ class _Span:
 
     def extract(self) -> GraphModule:
         graph = Graph()
-        copies = {node: graph.placeholder(node.name) for node in self._operands}
+        copies = {node: graph.placeholder(node.name) for node in self.operands}
         for node in self._nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in self._results])
@@ -141,7 +176,7 @@ class _Span:
     def replace(self, function: Callable[..., Any]) -> None:
         graph = self._nodes[0].graph
         with graph.inserting_before(self._nodes[0]):
-            call = graph.call_function(function, tuple(self._operands))
+            call = graph.call_function(function, tuple(self.operands))
             for position, old in enumerate(self._results):
                 new = graph.call_function(operator.getitem, (call, position))
                 old.replace_all_uses_with(new, propagate_meta=True)
