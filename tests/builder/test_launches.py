@@ -1,6 +1,7 @@
 """A launch's options reach the driver, and an op agrees with the torch that it runs in."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import torch
 from support import processes
 
 import torch_tvm_ops as tto
-from torch_tvm_ops.builder import locate, nvidia
+from torch_tvm_ops.builder import linking, locate, nvidia
 from torch_tvm_ops.builder.program import Program
+from torch_tvm_ops.compiler import assemble
 from torch_tvm_ops.frontends.tvmscript.tir import launches
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.target import Target
@@ -171,3 +173,17 @@ def test_float8_rounds_and_overflows_as_in_torch(dtype, name, device):
     x = torch.cat([every_bfloat16, every_bfloat16.nextafter(torch.zeros(()))]).to(device)
     actual, expected = tto.tvm_op(name, source)(x), x.to(DTYPES[dtype].torch)
     torch.testing.assert_close(actual.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_blobs_of_long_host_code_stay_writable(name, monkeypatch):
+    """Such code is not optimised, and so keeps its order. The runtime notes in a blob where it is loaded."""
+    monkeypatch.setattr(linking, "LONG_HOST_CODE", 0)
+    monkeypatch.setattr(assemble, "KERNELS_IN_A_UNIT", 1)
+
+    def function(x: torch.Tensor) -> torch.Tensor:
+        return (x.softmax(0) @ x).sin() * 7.25
+
+    op = tto.torch_op(name, function)
+    symbols = subprocess.check_output(["nm", op.build(torch.empty(64, 64), arch="sm_90").path], text=True)
+    sections = re.findall(r"(\w) blob\d+$", symbols, re.MULTILINE)
+    assert len(sections) > 1 and set(sections) == {"d"}

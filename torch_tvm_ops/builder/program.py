@@ -143,7 +143,7 @@ class Program:
     def blob(self, data: bytes | memoryview) -> str:
         name = f"blob{len(self.blobs)}"
         self.blobs.append(data)
-        assembly = f'.section .rodata\n.balign 64\n{name}_bytes: .incbin "{name}"\n.byte 0\n.text'
+        assembly = f'.pushsection .rodata\n.balign 64\n{name}_bytes: .incbin "{name}"\n.byte 0\n.popsection'
         self.declarations += [
             f"__asm__({c_string(assembly)});",
             f'extern const char {name}_bytes[] __attribute__((visibility("hidden")));',
