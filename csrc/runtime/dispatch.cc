@@ -1,23 +1,14 @@
-// The ways in for a call: the kernels in torch's dispatcher, and the function that Python calls directly. They
-// are compiled apart from runtime.cc only so that both are done sooner.
+// The ways in for a call: the kernels in torch's dispatcher, and the function that Python calls directly.
 #include <torch/library.h>
 
-#include "autograd.h"
 #include "direct.h"
 #include "kernels.h"
 #include "reported.h"
 
 using tto::reported;
 
-namespace {
-
-template <typename Kernel>
-void implement(torch::Library& library, const char* name, c10::DispatchKey key, const tto::CurrentOp& op) {
-  auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op));
-  library.impl(name, torch::dispatch(key, std::move(kernel)));
-}
-
-}  // namespace
+// In autograd.cc.
+torch::CppFunction autograd_kernel(const tto::CurrentOp& op);
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -27,10 +18,12 @@ void* tto_register(tto::Op* op, const char* space, const char* name) {
   return reported([&] {
     auto* current = new tto::CurrentOp(op);
     auto* library = new torch::Library(torch::Library::IMPL, space, std::nullopt, __FILE__, __LINE__);
-    implement<tto::BackendKernel>(*library, name, c10::DispatchKey::CPU, *current);
-    implement<tto::BackendKernel>(*library, name, c10::DispatchKey::CUDA, *current);
-    implement<tto::AutogradKernel>(*library, name, c10::DispatchKey::AutogradCPU, *current);
-    implement<tto::AutogradKernel>(*library, name, c10::DispatchKey::AutogradCUDA, *current);
+    for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+      auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<tto::BackendKernel>(*current));
+      library->impl(name, torch::dispatch(key, std::move(kernel)));
+    }
+    for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA})
+      library->impl(name, torch::dispatch(key, autograd_kernel(*current)));
     return current;
   });
 }

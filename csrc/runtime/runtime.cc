@@ -1,9 +1,7 @@
 // The C functions through which builder/runtime.py drives the runtime, or standalone/loader.cc where there is no
-// Python. A few more are in dispatch.cc.
+// Python. A few more are in the other .cc files, which are apart only so that they compile side by side.
 #include <torch/csrc/stable/c/shim.h>
-#include <torch/library.h>
 
-#include "attention.h"
 #include "extensions.h"
 #include "reported.h"
 
@@ -13,23 +11,6 @@ using tto::reported;
 extern "C" {
 
 const char* tto_last_error() { return tto::last_error.c_str(); }
-
-// Called once, before any op runs. A process may have several copies of the runtime, each with a namespace for
-// its helper ops. `renamed` is null unless ops are registered under other names than libraries call them by.
-void* tto_start(const char* space, const char* (*renamed)(const char*)) {
-  return reported([&] {
-    tto::renamed = renamed;
-    auto* library = new torch::Library(torch::Library::FRAGMENT, space, std::nullopt, __FILE__, __LINE__);
-    const std::string operands =
-        "Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool is_causal, float? scale, bool enable_gqa";
-    library->def(("attention(" + operands + ") -> (Tensor, Tensor)").c_str(),
-                 torch::CppFunction::makeFromBoxedFunction<tto::attention>());
-    library->def(("attention_backward(Tensor grad, Tensor output, Tensor logsumexp, " + operands +
-                  ") -> (Tensor, Tensor, Tensor)").c_str(),
-                 torch::CppFunction::makeFromBoxedFunction<tto::attention_backward>());
-    return library;
-  });
-}
 
 void* tto_declare(int num_arguments, int is_traced) {
   return reported([&] { return new tto::Op(num_arguments, is_traced); });

@@ -55,3 +55,8 @@ def announce_if_slow(message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0))

@@ -1,8 +1,10 @@
 """A Recipe knows how to build an op's code. Each frontend supplies one."""
 
+import contextlib
+import gc
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,7 +121,7 @@ class Recipe:
     def _build(self, case: Case, folder: Path) -> Program:
         name = f"{case.binding.name} for {case.target.arch}"
         try:
-            with process.announce_if_slow(f"building {name}; later calls will reuse it"):
+            with process.announce_if_slow(f"building {name}; later calls will reuse it"), _no_collections():
                 program = self.generate(case)
                 program.link(folder)
         except CompileError as error:
@@ -131,6 +133,19 @@ class Recipe:
         (folder / SOURCE).write_text(program.source(), encoding="utf-8")
         program.explain(folder)
         return program
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Importing TVM and building make objects that mostly last. They would set off full collections, which
+    take half a second each once a model is loaded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def require_cuda(case: Case, why: str) -> None:

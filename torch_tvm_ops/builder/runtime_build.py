@@ -17,6 +17,7 @@ from torch_tvm_ops.spec.fingerprint import digest
 from . import cache, locate, process
 
 LIBRARY = "runtime.so"
+_CORE = ["runtime", "dispatch", "autograd", "start"]
 _WHAT = "the C++ runtime"
 
 
@@ -43,8 +44,11 @@ def core() -> Path:
 
 
 def _build_core(folder: Path) -> dict[str, Any]:
-    with ThreadPoolExecutor() as pool:
-        _link(folder, *pool.map(functools.partial(_compile, folder), ("runtime", "dispatch")))
+    """Half of a unit's time goes into torch's headers, so the files are kept apart only if each has a
+    core."""
+    units = [[name] for name in _CORE] if process.cores() > len(_CORE) else [_CORE]
+    with ThreadPoolExecutor(len(units)) as pool:
+        _link(folder, *pool.map(functools.partial(_compile, folder), units))
     return {"torch": locate.torch_build()}
 
 
@@ -52,7 +56,7 @@ def _build_whole(folder: Path) -> dict[str, Any]:
     _compiler()  # If there is none, nothing is announced.
     process.announce(f"building {_WHAT} for torch {torch.__version__}; this happens once")
     with ThreadPoolExecutor(1) as pool:
-        node = pool.submit(_compile, folder, "gradient")
+        node = pool.submit(_compile, folder, ["gradient"])
         rest = sorted(core().parent.glob("*.o"))
     if isinstance(node.exception(), CompileError):
         process.announce(
@@ -84,11 +88,14 @@ def _compiler() -> list[object]:
         ) from None
 
 
-def _compile(folder: Path, name: str) -> Path:
+def _compile(folder: Path, names: list[str]) -> Path:
+    """As one unit."""
+    source, *others = (locate.CSRC / f"runtime/{name}.cc" for name in names)
     flags = ["-isystem", locate.torch_dir() / "include", "-isystem", locate.tvm_ffi_dir() / "include"]
     flags += ["-DAT_PER_OPERATOR_HEADERS"]  # Else one of torch's headers includes every operator's.
-    process.run([*_compiler(), *flags, "-c", locate.CSRC / f"runtime/{name}.cc"], folder, _WHAT)
-    return folder / f"{name}.o"
+    flags += [f"-include{other}" for other in others]
+    process.run([*_compiler(), *flags, "-c", source], folder, _WHAT)
+    return folder / f"{source.stem}.o"
 
 
 def _link(folder: Path, *objects: Path) -> None:

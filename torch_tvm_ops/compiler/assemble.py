@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable, Iterable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,7 +9,7 @@ from dataclasses import replace
 import tvm
 import tvm_ffi
 
-from torch_tvm_ops.builder import nvidia, tvm_patches
+from torch_tvm_ops.builder import nvidia, process, tvm_patches
 from torch_tvm_ops.builder.program import Program
 from torch_tvm_ops.errors import CallError, CompileError
 from torch_tvm_ops.spec import expr
@@ -162,7 +161,7 @@ def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> dic
             tvm_patches.with_our_preamble(backends.cuda_source(module_of(part), target), headers)
         )
         units.append(nvidia.Unit(program.sources[-1], target.arch, fast_math))
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(process.cores()) as pool:
         blobs = [*map(program.blob, pool.map(nvidia.compile_cubin, units))]
     return {name: blob for part, blob in zip(parts, blobs, strict=True) for name in part}
 
