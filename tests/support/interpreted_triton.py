@@ -23,7 +23,7 @@ from torch_tvm_ops.spec.dtypes import DTYPES
 
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
 _callbacks = []
-_TAG, _distances = 48, [0]
+_TAG, _sources = 48, []
 
 
 @dataclass
@@ -35,19 +35,22 @@ class _Pointer:
         return self.address
 
 
-def _redirected(new, old):
-    """A pointer that has, in bits that no address uses, which distance its loads are to be moved by."""
-    _distances.append(old.address - new.address)
-    return _Pointer(new.address + (len(_distances) - 1 << _TAG), new.dtype)
+def _redirected(new, old, *runs_and_jumps):
+    """A pointer that has, in bits that no address uses, which of the `_sources` its loads go to."""
+    _sources.append((new, old, runs_and_jumps))
+    return _Pointer(new.address + (len(_sources) << _TAG), new.dtype)
 
 
-def _untagged(method, distance):
+def _untagged(method, is_load):
     def untagged(self, pointers, *args, **kwargs):
         tags, data = np.divmod(pointers.data.astype(np.int64), 1 << _TAG)
-        data = (data + distance * np.take(_distances, tags, mode="clip")).astype(np.uint64)
-        return method(
-            self, interpreter.TensorHandle(np.ascontiguousarray(data), pointers.dtype), *args, **kwargs
-        )
+        if is_load and 0 < (tag := tags.max()) <= len(_sources):
+            new, old, numbers = _sources[tag - 1]
+            at = (data - new.address) // new.dtype.itemsize
+            at = at + sum(at // run * jump for run, jump in zip(numbers[::2], numbers[1::2], strict=True))
+            data = old.address + at * new.dtype.itemsize
+        handle = interpreter.TensorHandle(np.ascontiguousarray(data, np.uint64), pointers.dtype)
+        return method(self, handle, *args, **kwargs)
 
     return untagged
 
@@ -89,8 +92,8 @@ def _launch_kernel(program, kernel, passed, constants, options, grid):
         if not isinstance(value, Passed):
             return lambda numbers: value
         if value.loads_from:
-            new, old = reader(replace(value, loads_from=None)), reader(value.loads_from)
-            return lambda numbers: _redirected(new(numbers), old(numbers))
+            parts = reader((replace(value, loads_from=()), *value.loads_from))
+            return lambda numbers: _redirected(*parts(numbers))
         at = len(codes)
         codes.append(f"tto_real_bits({value.code})" if value.kind == "float" else f"(int64_t){value.code}")
         if value.kind == "float":
@@ -120,9 +123,9 @@ def install(monkeypatch):
     monkeypatch.setattr(JITFunction, "run", _run)
     monkeypatch.setattr(JITFunction, "__call__", _call_helper)
     monkeypatch.setattr(interpreter, "_implicit_cvt", _as_in_a_kernel)
-    for name, distance in (("create_masked_load", 1), ("create_masked_store", 0)):
+    for name, is_load in (("create_masked_load", True), ("create_masked_store", False)):
         builder = interpreter.InterpreterBuilder
-        monkeypatch.setattr(builder, name, _untagged(getattr(builder, name), distance))
+        monkeypatch.setattr(builder, name, _untagged(getattr(builder, name), is_load))
     monkeypatch.setattr(Autotuner, "_bench", lambda *args, **kwargs: [0.0])
     monkeypatch.setattr(interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)

@@ -28,7 +28,7 @@ class Passed:
     known: Scalar | None = None  # its value, if that is fixed at compile time
     is_absent: bool = False
     is_aligned: bool = False
-    loads_from: "Passed | None" = None  # A Triton kernel is to read that in its place: see out_of_place.py.
+    loads_from: tuple["Passed", ...] = ()  # what a kernel reads in its place: see triton/out_of_place.py
 
     @property
     def c_type(self) -> str:

@@ -140,3 +140,29 @@ def test_an_argument_at_an_odd_address_and_passed_twice(name, triton_device):
     for part in (x[:-1], x[1:]):
         assert_same(op(part), part.flip(0))
     assert op.op.build([part], arch="sm_90").explain().count(". launch ") == 1
+
+
+@pytest.mark.parametrize(
+    ("view", "needs_copy"),
+    [
+        (lambda x: x, False),
+        (lambda x: x.transpose(1, 2), False),
+        (lambda x: x.permute(2, 0, 1, 3)[1:, :, ::2], False),
+        (lambda x: x[:, :1, :, 1:17].expand(-1, 4, -1, -1), False),
+        (lambda x: x[..., :24], True),  # Its runs would split a vector.
+        (lambda x: x.transpose(2, 3), True),
+    ],
+    ids=["clone", "heads", "gaps", "broadcast and misaligned", "short runs", "transposed"],
+)
+@pytest.mark.parametrize("kernel", [flat, rows], ids=["flat", "rows"])
+def test_the_launcher_s_own_copy_is_not_made(name, triton_device, monkeypatch, kernel, view, needs_copy):
+    def function(x):
+        copy = view(x).clone(memory_format=torch.contiguous_format)
+        return overwriting(kernel)(copy.flatten(0, 2))
+
+    op = of_tensors(name, function)
+    for shape in ((2, 3, 5, 32), (3, 4, 2, 32)):
+        x = torch.randn(shape, device=triton_device)
+        assert_same(op(x), function(x))
+    monkeypatch.undo()  # No more interpreting.
+    assert op.op.build([x], arch="sm_90").explain().count(". launch ") == 1 + needs_copy

@@ -1,18 +1,25 @@
 """Has a kernel that works in place load from one tensor and store to another, which spares copying the first.
 
-Each step that makes a pointer from an argument gets a twin, which starts from a new argument, and the loads
-take the twins. That computes the same if no load follows a store, and if the stores leave no element out,
-which coverage.py proves.
+That computes the same if no load follows a store, and if the stores leave no element out, which coverage.py
+proves. Each step that moves the kernel's pointer gets a twin that works out its offset, in 32 bits. A load
+then goes to this place in the other tensor, which may lie in another order:
+
+    offset + sum(offset // run * jump for each of some runs and jumps)
 """
 
+import itertools
 import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch_tvm_ops.frontends.launch import Passed
+
 from . import ttir
 
+_POINTER = re.compile(r"!tt\.ptr<[^<>]*>")
+_MULTIPLE_OF_16 = " {tt.divisibility = 16 : i32}"
 _MOVE_POINTERS = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape")
 # Control may skip a store, or programs may wait for each other's.
 _UPSET_ORDER = re.compile(r"cf\.|tt\.(atomic_|call|elementwise_inline_asm)")
@@ -38,16 +45,18 @@ def stores_after_loads(text: ttir.Text, arguments: Collection[str]) -> list[ttir
     return stores
 
 
-def redirect_loads(source: Any, kernel: Any, is_aligned: Mapping[int, bool]) -> None:
-    """Changes what Triton compiles a source to. For each argument whose position is in `is_aligned`, it takes
-    another, before all the rest, to load from."""
+def redirect_loads(source: Any, kernel: Any, loads_from: Mapping[int, Sequence[Passed]]) -> None:
+    """Changes what Triton compiles a source to. For each argument whose position is in `loads_from`, it takes
+    those first: a pointer to load from, and then each run and its jump, which are multiples of 16."""
     from triton._C.libtriton import ir
 
     def make_ir(*args: Any, theirs: Any = source.make_ir) -> Any:
         ttir.inline_helpers(kernel, original := theirs(*args))
+        text = ttir.Text(original)
+        for position, (pointer, *numbers) in reversed(list(loads_from.items())):
+            _Redirection(text, text.arguments[position], pointer.is_aligned, len(numbers) // 2).apply()
         with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder) / "kernel.ttir"
-            file.write_text(_with_twins(ttir.Text(original), is_aligned), encoding="utf-8")
+            (file := Path(folder) / "kernel.ttir").write_text(str(text), encoding="utf-8")
             module = ir.parse_mlir_module(str(file), original.context)
         module.context = original.context
         return module
@@ -55,24 +64,57 @@ def redirect_loads(source: Any, kernel: Any, is_aligned: Mapping[int, bool]) -> 
     source.make_ir = make_ir
 
 
-def _with_twins(text: ttir.Text, is_aligned: Mapping[int, bool]) -> str:
-    twins: dict[str, str] = {}
+class _Redirection:
+    """Of the loads through one argument."""
 
-    def twin_of(name: str) -> str:
-        return twins.setdefault(name, f"%old$.{len(twins)}")
+    def __init__(self, text: ttir.Text, argument: str, is_aligned: bool, num_jumps: int) -> None:
+        self._text, self._argument, self._is_aligned = text, argument, is_aligned
+        self._names = (f"{argument}$old.{count}" for count in itertools.count())
+        self._source = next(self._names)
+        self._source_type = text.header.partition(f"{argument}: ")[2].partition(">")[0] + ">"
+        self._jumps = [(next(self._names), next(self._names)) for _ in range(num_jumps)]
+        self._body: list[ttir.Line] = []
 
-    def declared(position: int) -> str:
-        name = text.arguments[position]
-        kind = text.header.partition(f"{name}: ")[2].partition(">")[0]
-        return f"{twin_of(name)}: {kind}>{' {tt.divisibility = 16 : i32}' * is_aligned[position]}, "
+    def apply(self) -> None:
+        added = [f"{self._source}: {self._source_type}{_MULTIPLE_OF_16 * self._is_aligned}"]
+        added += [f"{name}: i32{_MULTIPLE_OF_16}" for pair in self._jumps for name in pair]
+        self._text.header = self._text.header.replace("(", f"({', '.join(added)}, ", 1)
+        offsets = {self._argument: self._emit("arith.constant 0 : i32")}
+        for line in self._text.body:
+            if (offset := offsets.get(next(iter(line.operands), ""))) and line.name == "tt.load":
+                address = self._address(offset, line.types)
+                line = ttir.line_of(line.text.replace(f"tt.load {line.operands[0]}", f"tt.load {address}"))
+            elif offset and line.result:
+                offsets[line.result] = self._moved(offset, line)
+            self._body.append(line)
+        self._text.body = self._body
 
-    lines = [text.header.replace("(", "(" + "".join(map(declared, is_aligned)), 1)]
-    for line in text.body:
-        is_redirected = not twins.keys().isdisjoint(line.operands) and line.name != "tt.store"
-        if not is_redirected or line.name != "tt.load":
-            lines.append(line.text)
-        if is_redirected:
-            if line.name != "tt.load" and line.result:
-                twin_of(line.result)
-            lines.append(ttir.VALUE.sub(lambda name: twins.get(name[0], name[0]), line.text))
-    return "\n".join([*text.before, *lines, *text.after])
+    def _emit(self, operation: str) -> str:
+        self._body.append(ttir.line_of(f"    {(result := next(self._names))} = {operation}"))
+        return result
+
+    def _moved(self, offset: str, line: ttir.Line) -> str:
+        """The twin of a line that makes a pointer."""
+        if line.name != "tt.addptr":
+            operation = line.text.partition(" = ")[2].replace(line.operands[0], offset, 1)
+            return self._emit(_POINTER.sub("i32", operation))
+        pointers, _, given = line.types.partition(", ")
+        step, integers = line.operands[1], _POINTER.sub("i32", pointers)
+        if given != integers:
+            step = self._emit(
+                f"arith.{'trunci' if 'i64' in given else 'extsi'} {step} : {given} to {integers}"
+            )
+        return self._emit(f"arith.addi {offset}, {step} : {integers}")
+
+    def _address(self, offset: str, pointers: str) -> str:
+        integers, place = _POINTER.sub("i32", pointers), offset
+
+        def spread(name: str, scalar: str, whole: str) -> str:
+            return name if scalar == whole else self._emit(f"tt.splat {name} : {scalar} -> {whole}")
+
+        for run, jump in self._jumps:
+            runs = self._emit(f"arith.divui {offset}, {spread(run, 'i32', integers)} : {integers}")
+            jumps = self._emit(f"arith.muli {runs}, {spread(jump, 'i32', integers)} : {integers}")
+            place = self._emit(f"arith.addi {place}, {jumps} : {integers}")
+        start = spread(self._source, self._source_type, pointers)
+        return self._emit(f"tt.addptr {start}, {place} : {pointers}, {integers}")

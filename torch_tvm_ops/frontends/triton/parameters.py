@@ -34,7 +34,7 @@ class Parameters:
         }
 
     @property
-    def loads_from(self) -> dict[int, Passed]:
+    def loads_from(self) -> dict[int, tuple[Passed, ...]]:
         """By the position of each leaf whose loads go to another tensor."""
         leaves = enumerate(leaf for _, leaf in self.leaves)
         return {place: x.loads_from for place, x in leaves if isinstance(x, Passed) and x.loads_from}

@@ -50,7 +50,9 @@ def _values(
     program: Program, parameters: Parameters, plans: Iterator[Any], memory: LaunchMemory
 ) -> list[CValue]:
     tables = memory.tables([leaf for _, leaf in parameters.leaves if isinstance(leaf, Table)])
-    values = [("void*", f"(void*){source.code}") for source in parameters.loads_from.values()]
+    values = []
+    for pointer, *numbers in parameters.loads_from.values():
+        values += [("void*", f"(void*){pointer.code}"), *(("int32_t", number.code) for number in numbers)]
     for kind, leaf in parameters.leaves:
         if isinstance(leaf, Descriptor):
             values += leaf.values(program, next(plans, None))
@@ -73,11 +75,13 @@ def _compile(program: Program, kernel: Any, parameters: Parameters, options: Map
         source = parameters.source()
         # Triton hashes a kernel once, and an ir_override by its name. After an edit to a global, a
         # helper or that file, its own cache would give the old code.
-        is_aligned = {position: old.is_aligned for position, old in parameters.loads_from.items()}
-        identity = digest(source.hash(), key, is_aligned)
+        redirected = {
+            place: (given[0].is_aligned, len(given)) for place, given in parameters.loads_from.items()
+        }
+        identity = digest(source.hash(), key, redirected)
         source.hash = lambda: identity
-        if is_aligned:
-            out_of_place.redirect_loads(source, kernel, is_aligned)
+        if redirected:
+            out_of_place.redirect_loads(source, kernel, parameters.loads_from)
         compiled = triton.compile(source, GPUTarget("cuda", target.capability, 32), options)
     except Exception as error:
         raise CompileError(ttir.explain(kernel, error)) from error

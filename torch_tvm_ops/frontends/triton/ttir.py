@@ -57,20 +57,27 @@ class Line:
     operands: list[str]
     is_nested: bool  # in a loop or a branch
 
+    @property
+    def types(self) -> str:
+        return self.text.partition(" loc(")[0].rpartition(" : ")[2]
+
 
 class Text:
-    """The kernel's own function, between the lines `before` and `after` it."""
+    """A module, of which the kernel's own function is taken apart."""
 
     def __init__(self, module: Any) -> None:
         lines = str(module).split("\n")
         start = next(place for place, line in enumerate(lines) if line.startswith("  tt.func public @"))
         end = next(place for place in range(start, len(lines)) if lines[place].startswith("  }"))
-        self.before, self.header, self.after = lines[:start], lines[start], lines[end:]
+        self._before, self.header, self._after = lines[:start], lines[start], lines[end:]
         self.arguments = VALUE.findall(self.header)
-        self.body = [*map(_line, lines[start + 1 : end])]
+        self.body = [*map(line_of, lines[start + 1 : end])]
+
+    def __str__(self) -> str:
+        return "\n".join([*self._before, self.header, *(line.text for line in self.body), *self._after])
 
 
-def _line(text: str) -> Line:
+def line_of(text: str) -> Line:
     found = _OPERATION.match(text)
     assert found
     return Line(text, found[1], found[2], VALUE.findall(found[3]), text.startswith(" " * 5))

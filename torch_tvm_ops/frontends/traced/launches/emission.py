@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_tvm_ops.builder.program import Program, c_double
 from torch_tvm_ops.compiler.assemble import KernelFailed
@@ -21,11 +21,22 @@ from .choices import choice_of
 from .launch import Candidate, Pointer, Slot, launch_of
 
 
+class Source(NamedTuple):
+    """What a launch loads from in the place of a root: see triton/out_of_place.py."""
+
+    root: int
+    runs_and_jumps: list[Expr]
+
+
 def emit(
-    step: Step, roots: Sequence[View], sources: Mapping[int, int], program: Program, addresses: Sequence[str]
+    step: Step,
+    roots: Sequence[View],
+    sources: Mapping[int, Source],
+    program: Program,
+    addresses: Sequence[str],
 ) -> None:
-    """With the configuration that a tuner asks for, or else the first that fits the GPU. `sources` has, for a
-    root that is only stored to, the position of the one that its loads go to."""
+    """With the configuration that a tuner asks for, or else the first that fits the GPU. `sources` is for the
+    roots that are only stored to."""
     launch, case = launch_of(step.arguments), program.case
     chosen = case.settings.get(choice_of(step))
     failures = []
@@ -54,7 +65,7 @@ class _Arguments:
         program: Program,
         numbers: Sequence[Any],
         roots: Sequence[View],
-        sources: Mapping[int, int],
+        sources: Mapping[int, Source],
         addresses: Sequence[str],
     ) -> None:
         self._sources = sources
@@ -93,6 +104,10 @@ class _Arguments:
             address = expr.apply("+", expr.address_symbol(owner.name), offset)
         is_aligned = self._program.case.holds(expr.apply("==", expr.apply("%", address, ALIGNMENT), 0))
         code = f"((char*){self._addresses[pointer.root]} + {self._program.local(offset)})"
-        source = self._sources.get(pointer.root)
-        loads_from = None if source is None else self._pointer(label, replace(pointer, root=source))
-        return Passed(label, "tensor", code, pointer.dtype, is_aligned=is_aligned, loads_from=loads_from)
+        passed = Passed(label, "tensor", code, pointer.dtype, is_aligned=is_aligned)
+        if (source := self._sources.get(pointer.root)) is None:
+            return passed
+        numbers = (Passed(label, "int", self._program.local(n)) for n in source.runs_and_jumps)
+        return replace(
+            passed, loads_from=(self._pointer(label, replace(pointer, root=source.root)), *numbers)
+        )

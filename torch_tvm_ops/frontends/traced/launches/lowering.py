@@ -12,9 +12,9 @@ from torch_tvm_ops.frontends.traced.steps import Step, Steps, Value
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.case import Case
 
-from .emission import emit
+from .emission import Source, emit
 from .launch import OPERATOR, launch_of
-from .redirection import can_redirect
+from .redirection import runs_and_jumps
 
 _UNINITIALISED = ("aten::empty", "aten::new_empty")
 
@@ -28,6 +28,10 @@ class Launching:
         self._empty = {
             step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
         }
+        # What is a copy of an argument, or of a view of one, as `contiguous()` makes.
+        clones = [step for step in steps.steps if step.target.name() == "aten::clone"]
+        copied_from = {step.results[0]: step.arguments["self"] for step in clones}
+        self._originals = {copy: x for copy, x in copied_from.items() if (x.base or x).name in steps.inputs}
         # The values that launches alone turn into a mutated argument's last, and that so may lie in it.
         # If two launches take `cache` to %1 and then %2, that is all three.
         self._in_argument = {value: name for name, value in steps.new_values.items() if name not in copied}
@@ -43,17 +47,17 @@ class Launching:
             for position, root in enumerate(step.arguments["roots"])
             if position not in changes
         }
-        olds, sources = dict[int, Tensor](), dict[int, int]()
+        olds, sources = dict[int, Tensor](), dict[int, Source]()
         for position, (old, _) in changes.items():
             if old in self._empty:
                 continue
-            if (buffer := self._own_buffer(old)) is not None:
-                olds[position] = buffer
-            elif old.base is None and old.is_dense and can_redirect(step, position, self._case):
-                sources[position] = len(step.arguments["roots"]) + len(sources)
-                views[sources[position]] = memory.window_for_a_launch(old)
+            own = self._own_buffer(old)
+            source = self._originals.get(old, old if own is None and old.base is None else None)
+            if source and (numbers := runs_and_jumps(step, position, source, self._case)) is not None:
+                sources[position] = Source(len(step.arguments["roots"]) + len(sources), numbers)
+                views[sources[position].root] = memory.window_for_a_launch(source)
             else:
-                olds[position] = copy_of(memory.laid_out(memory.tensor(old), old))
+                olds[position] = own or copy_of(memory.laid_out(memory.tensor(old), old))
         call = Call(None, [])
         for position, (old, new) in changes.items():
             if (tensor := olds.get(position)) is None:

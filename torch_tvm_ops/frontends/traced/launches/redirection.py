@@ -1,12 +1,13 @@
-"""Whether a launch that overwrites a tensor can leave it as it is, and write a new one with no copy first."""
+"""Whether a launch that overwrites a copy of a tensor can read the tensor itself, so that none is made."""
 
 import functools
 
 from torch_tvm_ops.frontends.launch import Passed
 from torch_tvm_ops.frontends.traced.header import span
-from torch_tvm_ops.frontends.traced.steps import Step
+from torch_tvm_ops.frontends.traced.steps import Step, Value
 from torch_tvm_ops.frontends.triton import coverage, out_of_place, ttir
 from torch_tvm_ops.frontends.triton.coverage import Affine
+from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.expr import Expr
@@ -15,14 +16,27 @@ from .emission import formula_of
 from .launch import Candidate, Pointer, launch_of
 
 
-def can_redirect(step: Step, root: int, case: Case) -> bool:
-    """Under each of its configurations. What that takes of the sizes becomes the build's guards."""
-    conditions: list[Expr] = []
+def runs_and_jumps(step: Step, root: int, source: Value, case: Case) -> list[Expr] | None:
+    """How the launch finds the elements of a root in `source`, which has the same: see
+    triton/out_of_place.py. None unless it may, under each of its configurations. What that takes of the sizes
+    becomes guards."""
+    old: Value = step.arguments["roots"][root]
+    axes = [axis for axis in reversed(old.order) if old.shape[axis] != 1]  # the innermost first
+    sizes, strides = [old.shape[axis] for axis in axes], [source.strides[axis] for axis in axes]
+    if not old.is_dense or not source.is_plain or strides[:1] not in ([], [1]):
+        return None
+    numbers, conditions = list[Expr](), [expr.apply("<", size, 2**31) for size in (span(old), span(source))]
+    if not source.is_dense or [axis for axis in reversed(source.order) if axis in axes] != axes:
+        # A last stride of 0 takes a careless load past the end back to the start, and not far away.
+        for place, stride in enumerate([*strides[1:], 0]):
+            reach = expr.apply("*", sizes[place], strides[place])
+            numbers += [expr.product(sizes[: place + 1]), expr.apply("-", stride, reach)]
+        conditions += [expr.apply("==", expr.apply("%", n, 16), 0) for n in (*sizes[:1], *strides[1:])]
     for candidate in launch_of(step.arguments).candidates:
         if (found := _conditions(step, candidate, root, case)) is None:
-            return False
+            return None
         conditions += found
-    return all(map(case.holds, conditions))
+    return numbers if all(map(case.holds, conditions)) else None
 
 
 def _conditions(step: Step, candidate: Candidate, root: int, case: Case) -> list[Expr] | None:
