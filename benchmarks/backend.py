@@ -2,7 +2,7 @@
 `reduce-overhead`.
 
 Each first call is timed from `torch.compile`, in a process of its own with empty caches: for us, that
-includes the C++ runtime. `aot_eager` compiles nothing, and so is the floor for any back end on AOTAutograd.
+includes the C++ runtime. The `eager` back end does nothing, and so shows what Dynamo alone takes.
 """
 
 import argparse
@@ -28,7 +28,7 @@ CONTENDERS = {
     "tvm_ops": {"backend": "tvm_ops"},
     "Inductor": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
-    "aot_eager": {"backend": "aot_eager"},
+    "eager": {"backend": "eager"},
 }
 PARTS = {"decode": decoder, "train": trainer}
 
@@ -103,7 +103,7 @@ def main() -> bool:
         with tempfile.TemporaryDirectory() as name:
             first = {
                 c: in_new_process(first_call, part, c, options.layers, Path(name))
-                for c in ("tvm_ops", "Inductor", "aot_eager")
+                for c in ("tvm_ops", "Inductor", "eager")
             }
             prebuilt = in_new_process(first_call_with_runtime, part, options.layers, Path(name))
             times, drift = in_new_process(later_calls, part, options.layers, Path(name))
@@ -119,7 +119,7 @@ def main() -> bool:
                 f"{part}, how much sooner the first call is", first["Inductor"] / first["tvm_ops"], at_least=3
             )
         )
-        print(f"with no compiler at all it would be {first['Inductor'] / first['aot_eager']:.2f}")
+        print(f"with no back end at all it would be {first['Inductor'] / first['eager']:.2f}")
         if part == "train":
             print(f"largest relative gap in the losses: {drift:.3f}")
     return all(results)
