@@ -204,3 +204,16 @@ def test_another_machines_staging_folder_goes_only_when_it_is_old(tmp_path):
     assert staging.sweep(tmp_path) and folder.exists()
     os.utime(folder, (0, 0))
     assert not staging.sweep(tmp_path) and not folder.exists()
+
+
+def test_a_thread_builds_after_the_main_one_has_returned(empty_cache, tmp_path):
+    code = """
+    import threading
+
+    def serve():
+        threading.main_thread().join()
+        print(tto.vector_add.build(torch.empty(64), torch.empty(64), arch="sm_90").arch)
+
+    threading.Thread(target=serve).start()
+    """
+    assert processes.run(code, tmp_path) == "sm_90"

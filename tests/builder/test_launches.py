@@ -10,9 +10,8 @@ import torch
 from support import processes
 
 import torch_tvm_ops as tto
-from torch_tvm_ops.builder import linking, locate, nvidia
+from torch_tvm_ops.builder import linking, locate, nvidia, process
 from torch_tvm_ops.builder.program import Program
-from torch_tvm_ops.compiler import assemble
 from torch_tvm_ops.frontends.tvmscript.tir import launches
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.target import Target
@@ -178,7 +177,7 @@ def test_float8_rounds_and_overflows_as_in_torch(dtype, name, device):
 def test_the_blobs_of_long_host_code_stay_writable(name, monkeypatch):
     """Such code is not optimised, and so keeps its order. The runtime notes in a blob where it is loaded."""
     monkeypatch.setattr(linking, "LONG_HOST_CODE", 0)
-    monkeypatch.setattr(assemble, "KERNELS_IN_A_UNIT", 1)
+    monkeypatch.setattr(process, "processors", lambda: 2)
 
     def function(x: torch.Tensor) -> torch.Tensor:
         return (x.softmax(0) @ x).sin() * 7.25

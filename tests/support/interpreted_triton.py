@@ -92,7 +92,8 @@ def _launch_kernel(program, kernel, passed, constants, options, grid):
         if not isinstance(value, Passed):
             return lambda numbers: value
         if value.loads_from:
-            parts = reader((replace(value, loads_from=()), *value.loads_from))
+            jumps = (Passed("", "int", code) for pair in value.loads_from.jumps for code in pair)
+            parts = reader((replace(value, loads_from=None), value.loads_from.pointer, *jumps))
             return lambda numbers: _redirected(*parts(numbers))
         at = len(codes)
         codes.append(f"tto_real_bits({value.code})" if value.kind == "float" else f"(int64_t){value.code}")

@@ -6,11 +6,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import Any, TypeVar
 
 from torch_tvm_ops.errors import CompileError
 
+T = TypeVar("T")
 SLOW_SECONDS = 3.0
 
 
@@ -57,6 +60,27 @@ def announce_if_slow(message: str) -> Iterator[None]:
         timer.cancel()
 
 
-def cores() -> int:
+def processors() -> int:
     """Those that this process may use."""
     return len(os.sched_getaffinity(0))
+
+
+def in_a_thread(function: Callable[..., T], *args: Any) -> Future[T]:
+    """An executor would refuse the work once the main thread has returned, as a server's may."""
+    future = Future[T]()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work).start()
+    return future
+
+
+def side_by_side(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """Its results for the items, from a thread for each."""
+    futures = [in_a_thread(function, item) for item in items]
+    wait(futures)
+    return [future.result() for future in futures]

@@ -1,10 +1,8 @@
 """A Recipe knows how to build an op's code. Each frontend supplies one."""
 
-import contextlib
-import gc
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +17,7 @@ from torch_tvm_ops.spec.fingerprint import digest, following_imports
 from torch_tvm_ops.spec.gradient import ARGUMENTS, Saves
 from torch_tvm_ops.spec.signature import Signature
 
-from . import cache, locate, locks, process
+from . import cache, garbage, locate, locks, process
 from .program import LIBRARY, Program
 from .variant import SOURCE, Facts, Variant, identity
 
@@ -93,13 +91,16 @@ class Recipe:
         """Variants to install at once, lest a general one take the calls that they would serve."""
         return []
 
+    def key(self, case: Case) -> str:
+        """In the cache, of all the variants that might serve the case."""
+        with following_imports():
+            content = self.content(case)
+        return digest(locate.tool_versions(), repr(case.signature), identity(case), content)
+
     def obtain(self, case: Case) -> Variant:
         """A variant that serves the case: from the cache, else built now."""
-        signature = case.signature
         with locks.compiler:
-            with following_imports():
-                content = self.content(case)
-            key = digest(locate.tool_versions(), repr(signature), identity(case), content)
+            key = self.key(case)
             settled = builds_made[key] >= MAX_SPECIALIZED_BUILDS
 
             def fits(stored: dict[str, Any]) -> bool:
@@ -121,7 +122,10 @@ class Recipe:
     def _build(self, case: Case, folder: Path) -> Program:
         name = f"{case.binding.name} for {case.target.arch}"
         try:
-            with process.announce_if_slow(f"building {name}; later calls will reuse it"), _no_collections():
+            with (
+                process.announce_if_slow(f"building {name}; later calls will reuse it"),
+                garbage.uncollected(),
+            ):
                 program = self.generate(case)
                 program.link(folder)
         except CompileError as error:
@@ -133,19 +137,6 @@ class Recipe:
         (folder / SOURCE).write_text(program.source(), encoding="utf-8")
         program.explain(folder)
         return program
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Importing TVM and building make objects that mostly last. They would set off full collections, which
-    take half a second each once a model is loaded."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def require_cuda(case: Case, why: str) -> None:

@@ -65,13 +65,14 @@ def _soonest() -> Path:
     """The core alone, if the whole is still being built in the background."""
     if _offered or not (_builder and _builder.is_alive()) or runtime_build.is_built():
         return path()
-    atexit.register(_builder.join)
+    atexit.register(_builder.join)  # It has seconds to go, and the next process would start over.
     return runtime_build.core()
 
 
 @functools.cache
-def _recorder() -> Any:
-    """What makes an autograd node, unless this torch has none: see csrc/runtime/gradient.cc."""
+def _node_maker() -> Any:
+    """None if this torch cannot have one: see csrc/runtime/gradient.cc. If only the core is loaded, this
+    waits for the whole runtime, and loads that too."""
     name = "tto_record_derived"
     return getattr(load(), name, None) or getattr(_open(path()), name, None)
 
@@ -183,7 +184,7 @@ class NativeOp:
         self._installed.add(installed)
 
     def derive_gradient(self, signature: Signature, description: bytes, voice: Voice) -> None:
-        if (record := _recorder()) is not None:
+        if (record := _node_maker()) is not None:
             _call("tto_derive_gradient", self._described(signature, voice), description, record)
 
     def register_gradient(self, recorder: str) -> None:

@@ -5,7 +5,7 @@ is also linked by itself, for a caller that would not wait.
 """
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
@@ -44,20 +44,21 @@ def core() -> Path:
 
 
 def _build_core(folder: Path) -> dict[str, Any]:
-    """Half of a unit's time goes into torch's headers, so the files are kept apart only if each has a
-    core."""
-    units = [[name] for name in _CORE] if process.cores() > len(_CORE) else [_CORE]
-    with ThreadPoolExecutor(len(units)) as pool:
-        _link(folder, *pool.map(functools.partial(_compile, folder), units))
+    """Half of a unit's time goes into torch's headers, so the files are one unit unless each would have a
+    processor. The objects stay, for `_build_whole`."""
+    units = [[name] for name in _CORE] if process.processors() > len(_CORE) else [_CORE]
+    _link(folder, *process.side_by_side(functools.partial(_compile, folder), units))
     return {"torch": locate.torch_build()}
 
 
 def _build_whole(folder: Path) -> dict[str, Any]:
     _compiler()  # If there is none, nothing is announced.
     process.announce(f"building {_WHAT} for torch {torch.__version__}; this happens once")
-    with ThreadPoolExecutor(1) as pool:
-        node = pool.submit(_compile, folder, ["gradient"])
+    node = process.in_a_thread(_compile, folder, ["gradient"])
+    try:
         rest = sorted(core().parent.glob("*.o"))
+    finally:
+        wait([node])
     if isinstance(node.exception(), CompileError):
         process.announce(
             f"our autograd node does not build with torch {torch.__version__}; it will run in Python"

@@ -92,5 +92,5 @@ def _without_looser(guards: list[Expr]) -> list[Expr]:
         for guard in guards
         if isinstance(guard, expr.Apply) and guard.op in ("<", "<=") and isinstance(guard.args[1], int)
     }
-    lowest = dict(sorted(limits.values(), reverse=True))
+    lowest = dict(sorted(limits.values(), reverse=True))  # For each formula, the last one stays.
     return [guard for guard in guards if guard not in limits or lowest[limits[guard][0]] == limits[guard][1]]

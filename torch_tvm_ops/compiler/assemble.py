@@ -1,9 +1,7 @@
 """Builds a whole graph: fuses it, schedules each group, and hands the kernels to host code."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import tvm
@@ -36,7 +34,6 @@ from .schedules import scatter
 
 # Room is left for the threads of a last block, which count past the data's end.
 NARROW_LIMIT = 2**31 - 2**24
-KERNELS_IN_A_UNIT = 3  # Units are compiled side by side, and each parses our headers again.
 _NEED_EXACT_POSITIONS = ("cast", "div", "mod", "imin", "imax", "negative", "zero")
 
 
@@ -151,7 +148,7 @@ def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> dic
         program.include("kernels/numerics.h")
         program.include("tvm_host.h")
         return {}
-    count = math.ceil(len(distinct) / KERNELS_IN_A_UNIT)
+    count = min(len(distinct), process.processors())  # of units, which are compiled side by side
     parts, units = [list(distinct)[start::count] for start in range(count)], []
     for part in parts:
         headers = sorted(
@@ -161,8 +158,7 @@ def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> dic
             tvm_patches.with_our_preamble(backends.cuda_source(module_of(part), target), headers)
         )
         units.append(nvidia.Unit(program.sources[-1], target.arch, fast_math))
-    with ThreadPoolExecutor(process.cores()) as pool:
-        blobs = [*map(program.blob, pool.map(nvidia.compile_cubin, units))]
+    blobs = [*map(program.blob, process.side_by_side(nvidia.compile_cubin, units))]
     return {name: blob for part, blob in zip(parts, blobs, strict=True) for name in part}
 
 

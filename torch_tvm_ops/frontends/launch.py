@@ -17,6 +17,14 @@ from torch_tvm_ops.spec.signature import Scalar, Signature
 
 
 @dataclass(frozen=True)
+class Original:
+    """What a Triton kernel reads in the place of a tensor that it writes: see triton/out_of_place.py."""
+
+    pointer: "Passed"
+    jumps: tuple[tuple[str, str], ...]  # C for each run and its jump
+
+
+@dataclass(frozen=True)
 class Passed:
     """One value on its way to a kernel."""
 
@@ -28,7 +36,7 @@ class Passed:
     known: Scalar | None = None  # its value, if that is fixed at compile time
     is_absent: bool = False
     is_aligned: bool = False
-    loads_from: tuple["Passed", ...] = ()  # what a kernel reads in its place: see triton/out_of_place.py
+    loads_from: "Original | None" = None
 
     @property
     def c_type(self) -> str:

@@ -77,6 +77,8 @@ class Case:
         condition = self.fold(condition)
         if isinstance(condition, int):
             return bool(condition)
+        if isinstance(condition, expr.Apply) and condition.op in ("==", "<=") and len({*condition.args}) == 1:
+            return True
         if self.general or not set(expr.symbols(condition)) <= self.binding.values.keys():
             return False
         try:

@@ -2,9 +2,9 @@
 
 An integer, or a pointer's distance from the tensor's start, is followed as long as it has the form
 
-    lanes + step * program_id(0) + start
+    constants + step * program_id(0) + start
 
-where the lanes are an array of constants, and the other two are formulas of the launch's sizes. If the lanes
+where the constants are an array, and the other two are formulas of the launch's sizes. If the constants
 of the stores fill 0 to step - 1, the programs tile the tensor from its start. It remains that there are
 enough of them, and that no mask cuts anything off: conditions on the sizes, which a build takes as guards.
 """
@@ -29,7 +29,7 @@ _KEEP_VALUE = ("tt.splat", "tt.broadcast", "arith.extsi")
 
 @dataclass(frozen=True)
 class Affine:
-    lanes: Any = 0  # They broadcast to the value's shape.
+    constants: Any = 0  # They broadcast to the value's shape.
     step: Expr = 0
     start: Expr = 0
 
@@ -42,27 +42,32 @@ class Affine:
         return self.step == 0 and self.start == 0
 
     def plus(self, other: "Affine") -> "Affine":
-        lanes = np.add(self.lanes, other.lanes)
-        return Affine(lanes, apply("+", self.step, other.step), apply("+", self.start, other.start))
+        constants = np.add(self.constants, other.constants)
+        return Affine(constants, apply("+", self.step, other.step), apply("+", self.start, other.start))
 
     def times(self, other: "Affine") -> "Affine | None":
+        """It keeps the form if one is constant, or if both are scalars and one has no step."""
         for a, b in ((self, other), (other, self)):
-            if b.is_constant and (a.is_constant or np.ndim(b.lanes) == 0):
-                factor = int(np.max(b.lanes))
-                return Affine(np.multiply(a.lanes, b.lanes), _times(a.step, factor), _times(a.start, factor))
-            if b.step == 0 and np.ndim(a.lanes) == np.ndim(b.lanes) == 0:
-                first, formula = (apply("+", x.start, int(x.lanes)) for x in (a, b))
+            if b.is_constant and (a.is_constant or np.ndim(b.constants) == 0):
+                factor = int(np.max(b.constants))
+                return Affine(
+                    np.multiply(a.constants, b.constants), _times(a.step, factor), _times(a.start, factor)
+                )
+            if b.step == 0 and np.ndim(a.constants) == np.ndim(b.constants) == 0:
+                first, formula = (apply("+", x.start, int(x.constants)) for x in (a, b))
                 return Affine(0, _times(a.step, formula), _times(first, formula))
         return None
 
     def minus(self, other: "Affine") -> "Affine":
-        return self.plus(Affine(np.negative(other.lanes), _times(other.step, -1), _times(other.start, -1)))
+        return self.plus(
+            Affine(np.negative(other.constants), _times(other.step, -1), _times(other.start, -1))
+        )
 
 
 @dataclass(frozen=True)
 class _Mask:
-    lanes: Any = True
-    negatives: tuple[Affine, ...] = ()  # It is true only where each of these is below 0 too.
+    constants: Any = True
+    below_zero: tuple[Affine, ...] = ()  # It is true only where each of these is below 0 too.
 
 
 def _times(a: Expr, b: Expr) -> Expr:
@@ -83,19 +88,19 @@ def conditions(
         values[line.result] = None if line.is_nested or None in operands else _value(line, operands)
     reached, found, steps = set[int](), list[Expr](), set[Expr]()
     for store in stores:
-        address, _, mask, *_ = *map(values.get, store.operands), _Mask()
+        address, _, mask, *_ = *map(values.get, store.operands), _Mask()  # It may have none.
         if address is None or mask is None or address.start != 0:
             return None
-        offsets, is_on = np.broadcast_arrays(address.lanes, mask.lanes)
+        offsets, is_on = np.broadcast_arrays(address.constants, mask.constants)
         reached.update(offsets[is_on].tolist())
         steps.add(step := address.step or size)
-        for negative in mask.negatives:
+        for bound in mask.below_zero:
             # It must grow with the address, or with the part of that which is within one program.
-            gaps = np.unique(np.subtract(negative.lanes, offsets))
-            if len(gaps) > 1 or negative.step not in (0, address.step):
+            gaps = np.unique(np.subtract(bound.constants, offsets))
+            if len(gaps) > 1 or bound.step not in (0, address.step):
                 return None
-            end = size if negative.step else step
-            found.append(apply("<=", apply("+", end, apply("+", negative.start, int(gaps[0]))), 0))
+            end = size if bound.step else step
+            found.append(apply("<=", apply("+", end, apply("+", bound.start, int(gaps[0]))), 0))
     if len(steps) != 1:
         return None
     filled = min(set(range(len(reached) + 1)) - reached)
@@ -122,10 +127,12 @@ def _value(line: ttir.Line, operands: list[Any]) -> Any:
     a, b = operands
     if is_mask:
         is_both = name == "arith.andi"
-        return _Mask(np.logical_and(a.lanes, b.lanes), a.negatives + b.negatives) if is_both else None
+        return (
+            _Mask(np.logical_and(a.constants, b.constants), a.below_zero + b.below_zero) if is_both else None
+        )
     if comparison := re.search(r"arith\.cmpi s([lg])([te]),", line.text):
         gap = (a.minus(b) if comparison[1] == "l" else b.minus(a)).minus(Affine(int(comparison[2] == "e")))
-        return _Mask(np.less(gap.lanes, 0)) if gap.is_constant else _Mask(negatives=(gap,))
+        return _Mask(np.less(gap.constants, 0)) if gap.is_constant else _Mask(below_zero=(gap,))
     method = {"tt.addptr": a.plus, "arith.addi": a.plus, "arith.subi": a.minus, "arith.muli": a.times}.get(
         name
     )
@@ -134,9 +141,9 @@ def _value(line: ttir.Line, operands: list[Any]) -> Any:
 
 def _reshaped(value: Any, old: list[int], new: list[int]) -> Any:
     if isinstance(value, _Mask):
-        value = replace(value, negatives=tuple(_reshaped(each, old, new) for each in value.negatives))
+        value = replace(value, below_zero=tuple(_reshaped(each, old, new) for each in value.below_zero))
     return (
-        replace(value, lanes=np.broadcast_to(value.lanes, old).reshape(new))
-        if np.ndim(value.lanes)
+        replace(value, constants=np.broadcast_to(value.constants, old).reshape(new))
+        if np.ndim(value.constants)
         else value
     )

@@ -5,16 +5,16 @@ proves. Each step that moves the kernel's pointer gets a twin that works out its
 then goes to this place in the other tensor, which may lie in another order:
 
     offset + sum(offset // run * jump for each of some runs and jumps)
+
+After every `run` elements it skips `jump` more. For rows of 32 that lie 48 apart, those are 32 and 16.
 """
 
 import itertools
 import re
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
-
-from torch_tvm_ops.frontends.launch import Passed
 
 from . import ttir
 
@@ -45,16 +45,17 @@ def stores_after_loads(text: ttir.Text, arguments: Collection[str]) -> list[ttir
     return stores
 
 
-def redirect_loads(source: Any, kernel: Any, loads_from: Mapping[int, Sequence[Passed]]) -> None:
-    """Changes what Triton compiles a source to. For each argument whose position is in `loads_from`, it takes
-    those first: a pointer to load from, and then each run and its jump, which are multiples of 16."""
+def redirect_loads(source: Any, kernel: Any, redirected: Mapping[int, tuple[bool, int]]) -> None:
+    """Changes what Triton compiles a source to. For each argument whose position is `redirected`, it takes
+    first a pointer to load from, and then runs and jumps, which are multiples of 16. The mapping tells
+    whether that pointer is aligned, and how many jumps there are."""
     from triton._C.libtriton import ir
 
     def make_ir(*args: Any, theirs: Any = source.make_ir) -> Any:
         ttir.inline_helpers(kernel, original := theirs(*args))
         text = ttir.Text(original)
-        for position, (pointer, *numbers) in reversed(list(loads_from.items())):
-            _Redirection(text, text.arguments[position], pointer.is_aligned, len(numbers) // 2).apply()
+        for position, (is_aligned, num_jumps) in reversed(list(redirected.items())):
+            _Redirection(text, text.arguments[position], is_aligned, num_jumps).apply()
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder) / "kernel.ttir").write_text(str(text), encoding="utf-8")
             module = ir.parse_mlir_module(str(file), original.context)
@@ -70,13 +71,13 @@ class _Redirection:
     def __init__(self, text: ttir.Text, argument: str, is_aligned: bool, num_jumps: int) -> None:
         self._text, self._argument, self._is_aligned = text, argument, is_aligned
         self._names = (f"{argument}$old.{count}" for count in itertools.count())
-        self._source = next(self._names)
-        self._source_type = text.header.partition(f"{argument}: ")[2].partition(">")[0] + ">"
+        self._original = next(self._names)
+        self._original_type = text.header.partition(f"{argument}: ")[2].partition(">")[0] + ">"
         self._jumps = [(next(self._names), next(self._names)) for _ in range(num_jumps)]
         self._body: list[ttir.Line] = []
 
     def apply(self) -> None:
-        added = [f"{self._source}: {self._source_type}{_MULTIPLE_OF_16 * self._is_aligned}"]
+        added = [f"{self._original}: {self._original_type}{_MULTIPLE_OF_16 * self._is_aligned}"]
         added += [f"{name}: i32{_MULTIPLE_OF_16}" for pair in self._jumps for name in pair]
         self._text.header = self._text.header.replace("(", f"({', '.join(added)}, ", 1)
         offsets = {self._argument: self._emit("arith.constant 0 : i32")}
@@ -116,5 +117,5 @@ class _Redirection:
             runs = self._emit(f"arith.divui {offset}, {spread(run, 'i32', integers)} : {integers}")
             jumps = self._emit(f"arith.muli {runs}, {spread(jump, 'i32', integers)} : {integers}")
             place = self._emit(f"arith.addi {place}, {jumps} : {integers}")
-        start = spread(self._source, self._source_type, pointers)
+        start = spread(self._original, self._original_type, pointers)
         return self._emit(f"tt.addptr {start}, {place} : {pointers}, {integers}")

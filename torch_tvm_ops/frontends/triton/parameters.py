@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_tvm_ops.errors import CompileError
-from torch_tvm_ops.frontends.launch import Passed
+from torch_tvm_ops.frontends.launch import Original, Passed
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
@@ -34,7 +34,7 @@ class Parameters:
         }
 
     @property
-    def loads_from(self) -> dict[int, tuple[Passed, ...]]:
+    def loads_from(self) -> dict[int, Original]:
         """By the position of each leaf whose loads go to another tensor."""
         leaves = enumerate(leaf for _, leaf in self.leaves)
         return {place: x.loads_from for place, x in leaves if isinstance(x, Passed) and x.loads_from}

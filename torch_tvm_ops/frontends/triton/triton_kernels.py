@@ -51,8 +51,9 @@ def _values(
 ) -> list[CValue]:
     tables = memory.tables([leaf for _, leaf in parameters.leaves if isinstance(leaf, Table)])
     values = []
-    for pointer, *numbers in parameters.loads_from.values():
-        values += [("void*", f"(void*){pointer.code}"), *(("int32_t", number.code) for number in numbers)]
+    for original in parameters.loads_from.values():
+        values.append(("void*", f"(void*){original.pointer.code}"))
+        values += [("int32_t", code) for pair in original.jumps for code in pair]
     for kind, leaf in parameters.leaves:
         if isinstance(leaf, Descriptor):
             values += leaf.values(program, next(plans, None))
@@ -75,13 +76,11 @@ def _compile(program: Program, kernel: Any, parameters: Parameters, options: Map
         source = parameters.source()
         # Triton hashes a kernel once, and an ir_override by its name. After an edit to a global, a
         # helper or that file, its own cache would give the old code.
-        redirected = {
-            place: (given[0].is_aligned, len(given)) for place, given in parameters.loads_from.items()
-        }
+        redirected = {at: (x.pointer.is_aligned, len(x.jumps)) for at, x in parameters.loads_from.items()}
         identity = digest(source.hash(), key, redirected)
         source.hash = lambda: identity
         if redirected:
-            out_of_place.redirect_loads(source, kernel, parameters.loads_from)
+            out_of_place.redirect_loads(source, kernel, redirected)
         compiled = triton.compile(source, GPUTarget("cuda", target.capability, 32), options)
     except Exception as error:
         raise CompileError(ttir.explain(kernel, error)) from error

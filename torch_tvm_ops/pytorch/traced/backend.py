@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from torch_tvm_ops.builder import runtime, tvm_patches
+from torch_tvm_ops.builder import garbage, runtime, tvm_patches
 from torch_tvm_ops.errors import DefinitionError
 from torch_tvm_ops.frontends.traced import decompositions
 from torch_tvm_ops.frontends.traced.formulas import NoFormula
@@ -34,7 +34,7 @@ def compile_graph(
     if mode not in (None, "default") or options:
         refused = f"the option {next(iter(options))!r}" if options else f"mode={mode!r}"
         raise DefinitionError(f"the tvm_ops back end does not take {refused}; its one option is fast_math")
-    runtime.start_building()
+    runtime.start_building()  # entry.py has, unless a program gave torch this function and not the name.
     tvm_patches.start_reading_symbols()
     layers = Layers(settings)
     if torch._functorch.config.activation_memory_budget == 1:  # A lower one is for the graph as a whole.
@@ -50,6 +50,7 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     with (
+        garbage.uncollected(),
         torch._functorch.config.patch(recompute_views=True, enable_autograd_cache=False),
         torch._inductor.config.patch(enable_auto_functionalized_v2=False),
     ):
@@ -58,6 +59,7 @@ def compile_graph(
         except Exception:
             if not layers.gave_up:
                 raise
+        # After a layer gave up, the first trace is of no use, whether it failed or not.
         return backend(module, examples) if layers.gave_up else compiled
 
 

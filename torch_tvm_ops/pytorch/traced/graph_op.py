@@ -22,8 +22,11 @@ from torch_tvm_ops.frontends.traced.refusals import Refused
 from torch_tvm_ops.frontends.traced.steps import Steps, is_view
 from torch_tvm_ops.pytorch import registration
 from torch_tvm_ops.pytorch.op import Op
+from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.schema import Argument, TensorKind
+from torch_tvm_ops.spec.target import Target
 
+from . import ahead
 from .definition import TracedDefinition
 
 aten = torch.ops.aten
@@ -139,15 +142,17 @@ class _Splitter:
         assert isinstance(definition, TracedDefinition)
         call = definition.call([[node.meta["val"] for node in part] for part in self._lists])
         request = call.request((), definition.others)
-        dense = [name for name, example in request.examples.items() if getattr(example, "is_dense", False)]
+        dense = [leaf for leaf, example in request.examples.items() if getattr(example, "is_dense", False)]
         header = Header(
             call.leaves.given,
-            [name for name in dense if _is_contiguous(call.leaves.given[name])],
+            [leaf for leaf in dense if _is_contiguous(call.leaves.given[leaf])],
             call.traced_on,
         )
         steps = Steps(inner[0], call.leaves.given, header.formulas, call.traced_on, request.others)
         signature = header.signature(steps, call.leaves.structure, (len(self._outputs),), request.mutable)
-        function.add(member_of(signature, steps, {}, settings))
+        member = function.add(member_of(signature, steps, {}, settings))
+        if call.device.type != "meta" and (binding := call.match(signature)):
+            ahead.start_building(member.recipe, Case(binding, Target.of(call.device)))
         return op
 
 

@@ -6,6 +6,7 @@ AOTAutograd then sees of each call is one op, and one more in the backward.
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -27,6 +28,7 @@ from .partition import partition
 from .repetition import kind_of
 
 aten = torch.ops.aten
+_log = logging.getLogger("torch_tvm_ops")
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
 
@@ -40,13 +42,13 @@ class _Halves:
 
 
 class Layers:
-    """Those of one graph."""
+    """Compiles the repeated layers of one of Dynamo's graphs."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._backward_autocast = _backward_autocast()
         self.modules: list[GraphModule] = []  # that call their ops
-        # Set by a backward that cannot serve. The graph must then be traced again, with every layer in place.
+        # Set by a backward that cannot serve. The graph must then be traced again, with every layer inlined.
         self.gave_up = False
 
     def function_of(self, layer: GraphModule) -> Callable[..., Any]:
@@ -56,17 +58,18 @@ class Layers:
             if self.gave_up or any(map(_has_known_value, args)):
                 return layer(*args)
             if (kinds := tuple(map(kind_of, args))) not in compiled:
-                compiled[kinds] = layer
-                # An op may be unable to hold it. If the fault is the user's, it will come again.
-                with contextlib.suppress(Exception), self._apart():
-                    compiled[kinds] = self._compile(layer, args)
+                try:
+                    with self._outside_the_outer_trace():
+                        compiled[kinds] = self._compile(layer, args)
+                except Exception:  # An op may be unable to hold it. A fault of the user's will come again.
+                    _log.info("a repeated layer is inlined, as it failed by itself", exc_info=True)
+                    compiled[kinds] = layer
             return compiled[kinds](*args)
 
         return call_layer
 
     @contextlib.contextmanager
-    def _apart(self) -> Iterator[None]:
-        """From the trace of the whole graph."""
+    def _outside_the_outer_trace(self) -> Iterator[None]:
         with (
             suspend_functionalization(),
             internals.outside_tracing(),
@@ -75,7 +78,7 @@ class Layers:
             yield
 
     def _compile(self, layer: GraphModule, args: Sequence[Any]) -> Callable[..., Any]:
-        """Gives the layer itself if it is better traced in place."""
+        """Gives the layer itself if it is better inlined."""
         stand_ins, has_gradient = tuple(map(_stand_in, args)), list[bool]()
 
         def function(*values: Any) -> Any:
@@ -85,18 +88,19 @@ class Layers:
 
         graph = _functional_graph(function, stand_ins)
         seeded = [place for place, has_one in enumerate(has_gradient) if has_one]
-        others = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")[len(args) :]]
+        tangents = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")[len(args) :]]
         results: Any = graph.graph.output_node().args[0]
-        # The new value of an operand that it mutates would be a further result, as would an effect's token.
-        is_pure = (len(others), len(results)) == (len(seeded), len(has_gradient) + len(args) * bool(seeded))
-        is_pure &= not graph.graph.find_nodes(op="call_function", target=aten.copy_.default)  # by a backward
+        # An effect takes a token. The new value of an operand is a further result, or in a backward a copy.
+        takes_token = len(tangents) != len(seeded)
+        mutates = len(results) != len(has_gradient) + (len(args) if seeded else 0)
+        mutates |= bool(graph.graph.find_nodes(op="call_function", target=aten.copy_.default))
         # With no product in it, all of its calls might have been fused into one kernel.
-        if not is_pure or not any(node.target in _PRODUCTS for node in graph.graph.nodes):
+        if takes_token or mutates or not any(node.target in _PRODUCTS for node in graph.graph.nodes):
             return layer
         if not seeded:
             return functools.partial(_run, self._as_op(graph))
-        forward, backward = partition(graph, (stand_ins, others), num_fwd_outputs=len(has_gradient))
-        sizes, seeds = _take_out_sizes(forward), dict(zip(seeded, others, strict=True))
+        forward, backward = partition(graph, (stand_ins, tangents), num_fwd_outputs=len(has_gradient))
+        sizes, seeds = _take_out_sizes(forward), dict(zip(seeded, tangents, strict=True))
         halves = _Halves(self._as_op(forward), self._as_op(backward), len(has_gradient), sizes, seeds)
         return functools.partial(_Layer.apply, self, halves)
 
@@ -122,7 +126,8 @@ def _functional_graph(function: Callable[..., Any], args: Sequence[Any]) -> Grap
         trace(*args)
     except _Traced as traced:
         graph: GraphModule = traced.args[0]
-    return graph
+        return graph
+    raise AssertionError("AOTAutograd asked for no compiler")
 
 
 def _backward_autocast() -> Any:

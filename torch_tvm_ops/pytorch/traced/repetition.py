@@ -20,11 +20,12 @@ from torch.utils import _pytree as pytree
 
 from torch_tvm_ops.frontends.traced.function import storage
 
+Nodes = list[Node]  # of one call of a module
 # Nothing is fused across a layer's ends, which may cost a kernel. That is worth it only for a long layer,
 # and for a good deal of tracing spared.
 MIN_LAYER_NODES = 12
 MIN_SPARED_NODES = 128
-# One may read past a layer's result, into what that was a view of. The other needs its tangents.
+# `as_strided` may read past a layer's result, into what that was a view of. Forward-mode AD needs tangents.
 _SEE_INTO_LAYERS = re.compile("as_strided|dual_level")
 _CHANGE_AUTOGRAD = ("requires_grad_", "detach_")
 
@@ -37,9 +38,9 @@ def fold(module: GraphModule, function_of: Callable[[GraphModule], Callable[...,
     sizes = [node for node in module.graph.find_nodes(op="placeholder") if type(_value(node)) is torch.SymInt]
     for alike in _repeated(module.graph):
         _require_equal_sizes(alike)
-        function = function_of(_Span(alike[0], sizes).extract())
+        function = function_of(_Call(alike[0], sizes).extract())
         for nodes in alike:
-            _Span(nodes, sizes).replace(function)
+            _Call(nodes, sizes).replace(function)
     module.recompile()
 
 
@@ -55,23 +56,23 @@ def _sizes_of(value: Any) -> tuple[Any, ...]:
     return (*value.shape, *value.stride(), value.storage_offset()) if torch.is_tensor(value) else (value,)
 
 
-def _as_it_is_now(size: Any) -> object:
+def _by_current_value(size: Any) -> object:
     is_symbolic = isinstance(size, torch.SymInt) and size.node.expr.free_symbols
     return ("symbol", size.node.hint) if is_symbolic else str(size)
 
 
-def _require_equal_sizes(alike: list[list[Node]]) -> None:
+def _require_equal_sizes(alike: list[Nodes]) -> None:
     """Dynamo gives each layer's cache its own symbols. They are equal now, and a guard keeps them so."""
-    first, *others = ([n for x in _Span(nodes).operands for n in _sizes_of(_value(x))] for nodes in alike)
+    first, *others = ([n for x in _Call(nodes).operands for n in _sizes_of(_value(x))] for nodes in alike)
     for sizes in others:
         for size, wanted in zip(sizes, first, strict=True):
             is_equal = bool(size == wanted)  # Asking is what adds the guard.
             assert is_equal
 
 
-def _repeated(graph: Graph) -> list[list[list[Node]]]:
+def _repeated(graph: Graph) -> list[list[Nodes]]:
     """For each layer, the nodes of each of its calls. Outer modules are tried first."""
-    layers: list[list[list[Node]]] = []
+    layers: list[list[Nodes]] = []
     has_plain_value = functools.cache(_has_plain_value)
     # Any other node may switch a mode, such as autocast, so calls are alike only if none is between them.
     for is_plain, stretch in itertools.groupby(
@@ -79,13 +80,13 @@ def _repeated(graph: Graph) -> list[list[list[Node]]]:
     ):
         pending, depth = [list(stretch)] if is_plain else [], 0
         while pending:
-            calls = defaultdict[object, list[list[Node]]](list)
+            calls = defaultdict[object, list[Nodes]](list)
             for nodes in itertools.chain.from_iterable(_calls(nodes, depth) for nodes in pending):
-                calls[_Span(nodes).form()].append(nodes)
+                calls[_Call(nodes).form()].append(nodes)
             pending, depth = [], depth + 1
             for alike in calls.values():
                 is_worth_it = (len(alike) - 1) * len(alike[0]) >= MIN_SPARED_NODES
-                if is_worth_it and all(_Span(nodes).has_own_results() for nodes in alike):
+                if is_worth_it and all(_Call(nodes).has_own_results() for nodes in alike):
                     layers.append(alike)
                 else:
                     pending += alike
@@ -130,7 +131,7 @@ def _is_plain_value(value: Any) -> bool:
     return type(value) in (int, torch.SymInt, torch.SymBool) and not has_free_unbacked_symbols(value)
 
 
-class _Span:
+class _Call:
     """Nodes that follow each other. They also take the graph's `sizes`, as a tensor's size may be a formula
     of those."""
 
@@ -141,7 +142,7 @@ class _Span:
         self._results = [node for node in nodes if not inside.issuperset(node.users)]
 
     def form(self) -> object:
-        """Equal for spans that compute the same."""
+        """Equal for calls that compute the same."""
         # In a set, a node's place cannot be taken for a constant.
         places: dict[Node, Any] = {node: {n} for n, node in enumerate([*self.operands, *self._nodes])}
         steps = (
@@ -149,7 +150,7 @@ class _Span:
             for node in self._nodes
         )
         return (
-            *(kind_of(_value(node), _as_it_is_now) for node in self.operands),
+            *(kind_of(_value(node), _by_current_value) for node in self.operands),
             *steps,
             *map(self._nodes.index, self._results),
         )

@@ -9,7 +9,7 @@ from torch_tvm_ops.compiler.assemble import KernelFailed
 from torch_tvm_ops.compiler.ir import index
 from torch_tvm_ops.compiler.ir.tensor import Input, View
 from torch_tvm_ops.errors import CompileError
-from torch_tvm_ops.frontends.launch import Passed
+from torch_tvm_ops.frontends.launch import Original, Passed
 from torch_tvm_ops.frontends.traced.steps import Number, Step
 from torch_tvm_ops.frontends.triton import triton_kernels
 from torch_tvm_ops.spec import expr
@@ -18,31 +18,30 @@ from torch_tvm_ops.spec.expr import Expr
 
 from .addresses import ALIGNMENT
 from .choices import choice_of
-from .launch import Candidate, Pointer, Slot, launch_of
+from .launch import Candidate, Pointer, Slot, formula_of, launch_of
 
 
-class Source(NamedTuple):
+class Redirection(NamedTuple):
     """What a launch loads from in the place of a root: see triton/out_of_place.py."""
 
-    root: int
-    runs_and_jumps: list[Expr]
+    view: int  # It comes after those of the roots.
+    jumps: list[tuple[Expr, Expr]]
 
 
 def emit(
     step: Step,
     roots: Sequence[View],
-    sources: Mapping[int, Source],
+    redirections: Mapping[int, Redirection],
     program: Program,
     addresses: Sequence[str],
 ) -> None:
-    """With the configuration that a tuner asks for, or else the first that fits the GPU. `sources` is for the
-    roots that are only stored to."""
+    """With the configuration that a tuner asks for, or else the first that fits the GPU."""
     launch, case = launch_of(step.arguments), program.case
     chosen = case.settings.get(choice_of(step))
     failures = []
     for candidate in launch.candidates if chosen is None else [launch.candidates[chosen]]:
         try:
-            _Arguments(program, step.arguments["numbers"], roots, sources, addresses).launch(candidate)
+            _Arguments(program, step.arguments["numbers"], roots, redirections, addresses).launch(candidate)
         except CompileError as error:
             failures.append(error)
             continue
@@ -53,26 +52,20 @@ def emit(
     raise KernelFailed(f"{failures[0]}\n  {step.arguments['line']}") from failures[0].__cause__
 
 
-def formula_of(numbers: Sequence[Any], item: Slot | int) -> Expr:
-    value = numbers[item.position] if isinstance(item, Slot) else item
-    formula: Expr = value.formula if isinstance(value, Number) else value
-    return formula
-
-
 class _Arguments:
     def __init__(
         self,
         program: Program,
         numbers: Sequence[Any],
         roots: Sequence[View],
-        sources: Mapping[int, Source],
+        redirections: Mapping[int, Redirection],
         addresses: Sequence[str],
     ) -> None:
-        self._sources = sources
+        self._redirections = redirections
         self._program, self._numbers, self._roots, self._addresses = program, numbers, roots, addresses
 
     def launch(self, candidate: Candidate) -> None:
-        grid = [self._program.local(self._formula(size)) for size in candidate.grid]
+        grid = [self._program.local(formula_of(self._numbers, size)) for size in candidate.grid]
         passed = candidate.arguments(self._passed)
         triton_kernels.launch_kernel(
             self._program, candidate.kernel, passed, candidate.constants, candidate.options, grid
@@ -80,9 +73,6 @@ class _Arguments:
 
     def _value(self, item: Any) -> Any:
         return self._numbers[item.position] if isinstance(item, Slot) else item
-
-    def _formula(self, item: Slot | int) -> Expr:
-        return formula_of(self._numbers, item)
 
     def _passed(self, name: str, item: Any) -> Passed:
         program, label = self._program, repr(name)
@@ -93,21 +83,22 @@ class _Arguments:
             return Passed(label, type(value).__name__, code, known=value)
         if isinstance(value, Number) and value.kind is float:
             return Passed(label, "float", program.real(value.formula))
-        return Passed(label, "int", program.local(formula := self._formula(item)), source=formula)
+        return Passed(label, "int", program.local(formula := formula_of(self._numbers, item)), source=formula)
 
     def _pointer(self, label: str, pointer: Pointer) -> Passed:
         root = self._roots[pointer.root]
         start = expr.apply("*", index.to_expr(root.offset), DTYPES[root.base.dtype].size)
-        offset = expr.apply("+", start, self._formula(pointer.offset))
+        offset = expr.apply("+", start, formula_of(self._numbers, pointer.offset))
         owner, address = root.base.first_owner, offset
         if isinstance(owner, Input) and owner.strides is not None:
             address = expr.apply("+", expr.address_symbol(owner.name), offset)
         is_aligned = self._program.case.holds(expr.apply("==", expr.apply("%", address, ALIGNMENT), 0))
         code = f"((char*){self._addresses[pointer.root]} + {self._program.local(offset)})"
         passed = Passed(label, "tensor", code, pointer.dtype, is_aligned=is_aligned)
-        if (source := self._sources.get(pointer.root)) is None:
+        if (redirection := self._redirections.get(pointer.root)) is None:
             return passed
-        numbers = (Passed(label, "int", self._program.local(n)) for n in source.runs_and_jumps)
-        return replace(
-            passed, loads_from=(self._pointer(label, replace(pointer, root=source.root)), *numbers)
+        original = self._pointer(label, replace(pointer, root=redirection.view))
+        jumps = tuple(
+            (self._program.local(run), self._program.local(jump)) for run, jump in redirection.jumps
         )
+        return replace(passed, loads_from=Original(original, jumps))

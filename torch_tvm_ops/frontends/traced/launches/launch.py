@@ -9,6 +9,7 @@ import torch
 from torch_tvm_ops.frontends.launch import Passed
 from torch_tvm_ops.frontends.triton.host_values import Descriptor, Table
 from torch_tvm_ops.frontends.triton.parameters import Parameters, same_kind
+from torch_tvm_ops.spec.expr import Expr
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Candidate:
 
         return {name: each(name, value) for name, value in self.passed.items()}
 
-    def for_any_call(self) -> tuple[Parameters, dict[int, Any]]:
+    def stand_in_parameters(self) -> tuple[Parameters, dict[int, Any]]:
         """Parameters that are enough to make the kernel's IR, and by the `id` of each that is `Passed`, the
         pointer or the number that it stands for."""
         items = {}
@@ -93,6 +94,13 @@ _library.define("launch(Tensor[] roots, Scalar[] numbers, str digest, str line) 
 _library.impl("launch", _fake, "Meta")
 _library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
 OPERATOR = torch.ops.torch_tvm_ops.launch.default
+
+
+def formula_of(numbers: Sequence[Any], item: Slot | int) -> Expr:
+    """`numbers` are those of a step, each a constant or with a formula."""
+    number = numbers[item.position] if isinstance(item, Slot) else item
+    formula: Expr = getattr(number, "formula", number)
+    return formula
 
 
 def launch_of(arguments: Mapping[str, Any]) -> TracedLaunch:

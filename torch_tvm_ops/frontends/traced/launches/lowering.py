@@ -12,9 +12,9 @@ from torch_tvm_ops.frontends.traced.steps import Step, Steps, Value
 from torch_tvm_ops.spec import expr
 from torch_tvm_ops.spec.case import Case
 
-from .emission import Source, emit
+from .emission import Redirection, emit
 from .launch import OPERATOR, launch_of
-from .redirection import runs_and_jumps
+from .redirection import jumps_to_load_from
 
 _UNINITIALISED = ("aten::empty", "aten::new_empty")
 
@@ -28,10 +28,11 @@ class Launching:
         self._empty = {
             step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
         }
-        # What is a copy of an argument, or of a view of one, as `contiguous()` makes.
+        # The copies, as `contiguous()` makes, of the arguments that are not mutated and of their views.
         clones = [step for step in steps.steps if step.target.name() == "aten::clone"]
+        kept = steps.inputs.keys() - steps.new_values.keys()
         copied_from = {step.results[0]: step.arguments["self"] for step in clones}
-        self._originals = {copy: x for copy, x in copied_from.items() if (x.base or x).name in steps.inputs}
+        self._originals = {copy: x for copy, x in copied_from.items() if (x.base or x).name in kept}
         # The values that launches alone turn into a mutated argument's last, and that so may lie in it.
         # If two launches take `cache` to %1 and then %2, that is all three.
         self._in_argument = {value: name for name, value in steps.new_values.items() if name not in copied}
@@ -47,15 +48,15 @@ class Launching:
             for position, root in enumerate(step.arguments["roots"])
             if position not in changes
         }
-        olds, sources = dict[int, Tensor](), dict[int, Source]()
+        olds, redirections = dict[int, Tensor](), dict[int, Redirection]()
         for position, (old, _) in changes.items():
             if old in self._empty:
                 continue
             own = self._own_buffer(old)
-            source = self._originals.get(old, old if own is None and old.base is None else None)
-            if source and (numbers := runs_and_jumps(step, position, source, self._case)) is not None:
-                sources[position] = Source(len(step.arguments["roots"]) + len(sources), numbers)
-                views[sources[position].root] = memory.window_for_a_launch(source)
+            original = self._originals.get(old) or (old if own is None and old.base is None else None)
+            if original and (jumps := jumps_to_load_from(original, step, position, self._case)) is not None:
+                redirections[position] = Redirection(len(step.arguments["roots"]) + len(redirections), jumps)
+                views[redirections[position].view] = memory.window_for_a_launch(original)
             else:
                 olds[position] = own or copy_of(memory.laid_out(memory.tensor(old), old))
         call = Call(None, [])
@@ -73,7 +74,7 @@ class Launching:
             self._written[new] = result
             views[position] = View.of(tensor)
         call.arguments = [views[position] for position in sorted(views)]
-        call.target = OwnLaunch(functools.partial(emit, step, call.arguments, sources))
+        call.target = OwnLaunch(functools.partial(emit, step, call.arguments, redirections))
         if not changes:  # It only prints, or asserts.
             call.results.append(effect := Effect("bool", (), call))
             self._graph.measures.append(effect)
@@ -82,8 +83,7 @@ class Launching:
         """What a launch wrote, if `view` spans all of that, and so can be returned with no copy."""
         if view.base is None or (buffer := self._written.get(view.base)) is None or view.offset != 0:
             return None
-        spans = span(view), span(view.base)
-        is_whole = spans[0] == spans[1] or self._case.holds(expr.apply("==", *spans))
+        is_whole = self._case.holds(expr.apply("==", span(view), span(view.base)))
         return buffer if is_whole and not isinstance(buffer.first_owner, Input) else None
 
     def _own_buffer(self, old: Value) -> Tensor | None:

@@ -19,7 +19,7 @@ from torch_tvm_ops.frontends.triton.host_values import Descriptor, Table
 from torch_tvm_ops.frontends.triton.parameters import DTYPE_OF, same_kind
 from torch_tvm_ops.spec.dtypes import name_of
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
-from torch_tvm_ops.spec.target import Target
+from torch_tvm_ops.spec.target import CPU, Target
 
 from .addresses import Address, AddressTensor
 from .launch import LAUNCHES, OPERATOR, Candidate, Pointer, Slot, TracedLaunch
@@ -146,7 +146,7 @@ class Recording:
 
     @property
     def _target(self) -> Target:
-        return Target.of(self._device) if self._device.type == "cuda" else Target("sm_90")
+        return Target.of(self._device) if self._device.type == "cuda" else CPU
 
     def _analyse(self, _: object) -> dict[str, Any]:
         """The roots that any candidate writes. As under Triton's autotuner, one may fail to compile."""
@@ -185,7 +185,7 @@ def content_of(candidate: Candidate) -> str:
 
 
 def _written_roots(candidate: Candidate, target: Target) -> set[int]:
-    parameters, items = candidate.for_any_call()
+    parameters, items = candidate.stand_in_parameters()
     roots: set[int] = set()
     for position in writes.written(candidate.kernel, parameters, candidate.options, target):
         _, leaf = parameters.leaves[position]

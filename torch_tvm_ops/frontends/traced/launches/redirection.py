@@ -12,36 +12,36 @@ from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.dtypes import DTYPES
 from torch_tvm_ops.spec.expr import Expr
 
-from .emission import formula_of
-from .launch import Candidate, Pointer, launch_of
+from .launch import Candidate, Pointer, formula_of, launch_of
 
 
-def runs_and_jumps(step: Step, root: int, source: Value, case: Case) -> list[Expr] | None:
-    """How the launch finds the elements of a root in `source`, which has the same: see
-    triton/out_of_place.py. None unless it may, under each of its configurations. What that takes of the sizes
-    becomes guards."""
+def jumps_to_load_from(source: Value, step: Step, root: int, case: Case) -> list[tuple[Expr, Expr]] | None:
+    """None unless the launch may, under each of its configurations, load from `source` in the place of a root
+    that has the same elements. What that takes of the sizes becomes guards. For the jumps, of which there are
+    none if the two lie alike, see triton/out_of_place.py."""
     old: Value = step.arguments["roots"][root]
     axes = [axis for axis in reversed(old.order) if old.shape[axis] != 1]  # the innermost first
     sizes, strides = [old.shape[axis] for axis in axes], [source.strides[axis] for axis in axes]
     if not old.is_dense or not source.is_plain or strides[:1] not in ([], [1]):
         return None
-    numbers, conditions = list[Expr](), [expr.apply("<", size, 2**31) for size in (span(old), span(source))]
+    jumps: list[tuple[Expr, Expr]] = []
+    conditions = [expr.apply("<", size, 2**31) for size in (span(old), span(source))]
     if not source.is_dense or [axis for axis in reversed(source.order) if axis in axes] != axes:
         # A last stride of 0 takes a careless load past the end back to the start, and not far away.
         for place, stride in enumerate([*strides[1:], 0]):
             reach = expr.apply("*", sizes[place], strides[place])
-            numbers += [expr.product(sizes[: place + 1]), expr.apply("-", stride, reach)]
+            jumps.append((expr.product(sizes[: place + 1]), expr.apply("-", stride, reach)))
         conditions += [expr.apply("==", expr.apply("%", n, 16), 0) for n in (*sizes[:1], *strides[1:])]
     for candidate in launch_of(step.arguments).candidates:
         if (found := _conditions(step, candidate, root, case)) is None:
             return None
         conditions += found
-    return numbers if all(map(case.holds, conditions)) else None
+    return jumps if all(map(case.holds, conditions)) else None
 
 
 def _conditions(step: Step, candidate: Candidate, root: int, case: Case) -> list[Expr] | None:
     old, formula = step.arguments["roots"][root], functools.partial(formula_of, step.arguments["numbers"])
-    parameters, items = candidate.for_any_call()
+    parameters, items = candidate.stand_in_parameters()
     leaves = [leaf for _, leaf in parameters.leaves]
     if candidate.kernel.is_gluon() or not all(isinstance(leaf, Passed) for leaf in leaves):
         return None
