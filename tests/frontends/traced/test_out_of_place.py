@@ -74,6 +74,12 @@ def returns_early(x, n, width, BLOCK: tl.constexpr):
     tl.store(x + at, tl.load(x + at, at < n) * 2, at < n)
 
 
+@triton.jit
+def may_wait_for_others(x, n, width, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at, at < n, volatile=True) * 2, at < n)
+
+
 def overwriting(kernel):
     """A function that launches one program for each row."""
 
@@ -103,6 +109,7 @@ def overwriting(kernel):
         (loads_what_it_stored, 32, True),
         (in_some_programs, 32, True),
         (returns_early, 32, True),
+        (may_wait_for_others, 32, True),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )
@@ -124,7 +131,7 @@ class TestAKernelInPlace:
 
 def test_an_argument_at_an_odd_address_and_passed_twice(name, triton_device):
     @triton.jit
-    def mirror(source, target, BLOCK: tl.constexpr):
+    def mirror(source: tl.const, target, BLOCK: tl.constexpr):
         at = tl.arange(0, BLOCK)
         values = tl.load(source + BLOCK - 1 - at)
         tl.debug_barrier()
@@ -166,3 +173,19 @@ def test_the_launcher_s_own_copy_is_not_made(name, triton_device, monkeypatch, k
         assert_same(op(x), function(x))
     monkeypatch.undo()  # No more interpreting.
     assert op.op.build([x], arch="sm_90").explain().count(". launch ") == 1 + needs_copy
+
+
+def test_a_flag_in_a_mask_and_ir_of_the_user_s_own_keep_the_copy(name, tmp_path):
+    @triton.jit
+    def flagged(x, is_on: tl.int1):
+        at = tl.arange(0, 32)
+        tl.store(x + at, tl.load(x + at) * 2, (at < 32) & is_on)
+
+    def launches(suffix, launch):
+        op = of_tensors(name + suffix, lambda x: (launch(copy := x.clone()), copy)[1])
+        return (build := op.op.build([torch.empty(32)], arch="sm_90")).explain().count(". launch "), build
+
+    assert launches("a", lambda x: flagged[(1,)](x, 1))[0] == 2
+    count, build = launches("b", lambda x: flat[(1,)](x, 32, 32, 32))
+    (ptx := tmp_path / "flat.ptx").write_text(build.source[build.source.index(".version") :])
+    assert (count, launches("c", lambda x: flat[(1,)](x, 32, 32, 32, ir_override=str(ptx)))[0]) == (1, 2)

@@ -22,7 +22,7 @@ _POINTER = re.compile(r"!tt\.ptr<[^<>]*>")
 _MULTIPLE_OF_16 = " {tt.divisibility = 16 : i32}"
 _MOVE_POINTERS = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape")
 # Control may skip a store, or programs may wait for each other's.
-_UPSET_ORDER = re.compile(r"cf\.|tt\.(atomic_|call|elementwise_inline_asm)")
+_UPSET_ORDER = re.compile(r"cf\.|scf\.while|tt\.(atomic_|call|elementwise_inline_asm)")
 
 
 def stores_after_loads(text: ttir.Text, arguments: Collection[str]) -> list[ttir.Line] | None:
@@ -30,7 +30,7 @@ def stores_after_loads(text: ttir.Text, arguments: Collection[str]) -> list[ttir
     and then to store, outside any loop or branch."""
     pointers, stores = set(arguments), list[ttir.Line]()
     for line in text.body:
-        if _UPSET_ORDER.match(line.name):
+        if _UPSET_ORDER.match(line.name) or "isVolatile" in line.text or "pure = false" in line.text:
             return None
         if pointers.isdisjoint(line.operands):
             continue
@@ -40,7 +40,7 @@ def stores_after_loads(text: ttir.Text, arguments: Collection[str]) -> list[ttir
             stores.append(line)
         elif line.name in _MOVE_POINTERS and line.result:
             pointers.add(line.result)
-        elif line.name != "tt.load" or stores or "isVolatile" in line.text:
+        elif line.name != "tt.load" or stores:
             return None
     return stores
 
@@ -99,7 +99,7 @@ class _Redirection:
         if line.name != "tt.addptr":
             operation = line.text.partition(" = ")[2].replace(line.operands[0], offset, 1)
             return self._emit(_POINTER.sub("i32", operation))
-        pointers, _, given = line.types.partition(", ")
+        pointers, _, given = line.types.rpartition(", ")
         step, integers = line.operands[1], _POINTER.sub("i32", pointers)
         if given != integers:
             step = self._emit(

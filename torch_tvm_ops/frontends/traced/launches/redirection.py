@@ -43,18 +43,19 @@ def _conditions(step: Step, candidate: Candidate, root: int, case: Case) -> list
     old, formula = step.arguments["roots"][root], functools.partial(formula_of, step.arguments["numbers"])
     parameters, items = candidate.stand_in_parameters()
     leaves = [leaf for _, leaf in parameters.leaves]
-    if candidate.kernel.is_gluon() or not all(isinstance(leaf, Passed) for leaf in leaves):
+    has_other_ir = candidate.kernel.is_gluon() or candidate.options.get("ir_override")
+    if has_other_ir or not all(isinstance(leaf, Passed) for leaf in leaves):
         return None
     text = ttir.Text(ttir.module_of(candidate.kernel, parameters, candidate.options, case.target))
     values, pointers = {}, []
-    for name, leaf in zip(text.arguments, leaves, strict=True):
+    for name, (kind, leaf) in zip(text.arguments, parameters.leaves, strict=True):
         item = items[id(leaf)]
         if isinstance(item, Pointer) and item.root == root:
             if item.dtype is None or DTYPES[item.dtype].size != DTYPES[old.dtype].size or item.offset != 0:
                 return None
             values[name] = Affine()
             pointers.append(name)
-        elif isinstance(leaf, Passed) and leaf.kind == "int":
+        elif kind in ("i32", "i64") and isinstance(leaf, Passed) and leaf.kind == "int":
             values[name] = Affine.of(formula(item))
     stores = out_of_place.stores_after_loads(text, pointers)
     return (
