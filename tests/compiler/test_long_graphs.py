@@ -10,6 +10,8 @@ from support.traced import assert_same, of_tensors
 from tvm import relax
 from tvm.relax import op as R
 
+import torch_tvm_ops as tto
+from torch_tvm_ops.builder import process
 from torch_tvm_ops.compiler import rules
 from torch_tvm_ops.compiler.codegen import values
 
@@ -88,3 +90,13 @@ def test_repeated_layers_are_scheduled_once_and_keep_their_own_tensors(name, gpu
         assert_same(op(*args), layers(*args), atol=1e-4, rtol=1e-4)
         counts.append(len(scheduled) - sum(counts))
     assert counts[0] == counts[1] > 0
+
+
+def test_kernels_that_are_compiled_side_by_side_work_together(name, gpu_code, monkeypatch):
+    def function(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return x.softmax(0).cumsum(1).sum(0), x.t().contiguous().log_softmax(1)
+
+    monkeypatch.setattr(process, "processors", lambda: 3)
+    op, x = tto.torch_op(name, function), torch.randn(300, 200, device=gpu_code)
+    assert_same(op(x), function(x), atol=1e-4, rtol=1e-4)
+    assert op.build(x).source.count('#include "prelude.cuh"') == 3

@@ -48,12 +48,11 @@ def _compile(unit):
     code = unit.code.replace('#include "prelude.cuh"', "").replace("__shared__ alignas(16)", "__shared__")
     for name in sorted(set(re.findall(r"\b(tto_\w+_\d+)\(", code))):
         code += f'extern "C" void run_{name}(long g, long b, long c, void** p) {{ run_grid(Entry<{name}>::body, p, g, b, c); }}\n'
-    folder = _workshop()
-    (folder / "unit.cc").write_text(code)
-    process.run(
-        [*locate.cxx(), *FLAGS, "-include", "headers.h", "-c", "unit.cc"], folder, "an emulated kernel"
-    )
-    return (folder / "unit.o").read_bytes()
+    with tempfile.TemporaryDirectory() as name:
+        (Path(name) / "unit.cc").write_text(code)
+        command = [*locate.cxx(), *FLAGS, "-include", _workshop() / "headers.h", "-c", "unit.cc"]
+        process.run(command, Path(name), "an emulated kernel")
+        return (Path(name) / "unit.o").read_bytes()
 
 
 def _launch(program, image, name, launch, parameters):
@@ -84,6 +83,8 @@ def install(monkeypatch, arch="sm_90"):
     monkeypatch.setattr(locate, "tool_versions", lambda: versions)
     monkeypatch.setattr(Target, "of", staticmethod(lambda device: Target(arch)))
     monkeypatch.setattr(nvidia, "compile_cubin", _compile)
+    # A graph has a unit for each processor, but other tests keep those busy.
+    monkeypatch.setattr(process, "processors", lambda: 1)
     # Optimising the launches' arithmetic can take a second.
     monkeypatch.setattr(linking, "FLAGS", (*linking.FLAGS, "-O0"))
     monkeypatch.setattr(Program, "launch", _launch)

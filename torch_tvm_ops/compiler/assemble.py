@@ -148,7 +148,8 @@ def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> dic
         program.include("kernels/numerics.h")
         program.include("tvm_host.h")
         return {}
-    count = min(len(distinct), process.processors())  # of units, which are compiled side by side
+    # Units are compiled side by side. Each parses our headers again, so there are no more than can run.
+    count = min(len(distinct), process.processors())
     parts, units = [list(distinct)[start::count] for start in range(count)], []
     for part in parts:
         headers = sorted(
