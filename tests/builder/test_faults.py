@@ -1,10 +1,12 @@
 """Processes, and all that can go wrong around a build."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -14,7 +16,8 @@ from support import languages, processes
 
 import torch_tvm_ops as tto
 from torch_tvm_ops.__main__ import main
-from torch_tvm_ops.builder import cache, locate, runtime, staging
+from torch_tvm_ops.builder import cache, locate, runtime, runtime_build, staging
+from torch_tvm_ops.builder.process import processors
 
 ADD = """
 x = torch.ones(3)
@@ -80,6 +83,53 @@ except KeyboardInterrupt:
     process, _ = _stalled_build(tmp_path, code + ADD)
     process.send_signal(signal.SIGINT)
     assert processes.finish(process) == "6.0 1"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "try: runtime.path()\nexcept KeyboardInterrupt: pass",
+        "runtime.start_building()\ntry: signal.pause()\nexcept KeyboardInterrupt: pass",
+    ],
+    ids=["in a call", "in the background"],
+)
+def test_ctrl_c_ends_all_the_compilers_of_the_runtime(code, tmp_path):
+    compiler, running = tmp_path / "cxx", tmp_path / "running"
+    compiler.write_text(f"#!/bin/sh\nexec flock --shared {running} sh -c 'echo >> {running}; sleep 100'")
+    compiler.chmod(0o755)
+    running.touch()
+    start = "import signal\nfrom torch_tvm_ops.builder import runtime\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    process = processes.start(
+        start + code, tmp_path, CXX=compiler, TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache"
+    )
+    while len(running.read_text()) < (5 if processors() > 4 else 2):
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=50)
+    assert subprocess.run(["flock", "--wait", "10", running, "true"]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("output", "is_kept"),
+    [
+        ("gradient.cc:12:3: error: 'Node' has no member", True),
+        ("c++: fatal error: Killed signal terminated program cc1plus", False),
+    ],
+)
+def test_the_runtime_does_without_its_node_only_if_that_cannot_compile(
+    output, is_kept, tmp_path, monkeypatch
+):
+    compiler = tmp_path / "cxx"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *gradient.cc*) echo "{output}"; exit 1;; *-shared*) touch runtime.so;; esac'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("TORCH_TVM_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    with contextlib.nullcontext() if is_kept else pytest.raises(tto.CompileError, match="Killed"):
+        runtime_build.whole()
+    assert runtime_build.is_built() == is_kept
 
 
 @pytest.mark.parametrize("file", ["op.so", "entry.json"])

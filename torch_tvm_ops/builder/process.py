@@ -1,5 +1,6 @@
-"""Runs a compiler, with no shell."""
+"""Runs a compiler, with no shell, or several at once. None outlives the work that it was started for."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -15,6 +16,22 @@ from torch_tvm_ops.errors import CompileError
 
 T = TypeVar("T")
 SLOW_SECONDS = 3.0
+
+_compilers: dict[threading.Thread, subprocess.Popen[str]] = {}  # by the thread that waits for each
+os.register_at_fork(after_in_child=_compilers.clear)
+
+
+def _kill_compiler_of(thread: threading.Thread) -> None:
+    """With its own children."""
+    if compiler := _compilers.get(thread):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(compiler.pid, signal.SIGKILL)
+
+
+@atexit.register
+def _kill_compilers_of_daemon_threads() -> None:
+    for thread in list(_compilers):
+        _kill_compiler_of(thread)
 
 
 def run(command: Sequence[object], folder: Path, what: str) -> None:
@@ -33,13 +50,15 @@ def run(command: Sequence[object], folder: Path, what: str) -> None:
         )
     except OSError as error:
         raise CompileError(f"could not run {arguments[0]} for {what}: {error}") from None
+    _compilers[thread := threading.current_thread()] = process
     try:
         output, _ = process.communicate()
-    except BaseException:  # Ctrl-C: the compiler's own children must stop too.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+    except BaseException:  # Ctrl-C
+        _kill_compiler_of(thread)
         process.wait()
         raise
+    finally:
+        del _compilers[thread]
     if process.returncode:
         name = Path(arguments[0]).name
         raise CompileError(f"{name} failed on {what} (status {process.returncode}):\n{output[:8000]}")
@@ -65,8 +84,10 @@ def processors() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def in_a_thread(function: Callable[..., T], *args: Any) -> Future[T]:
-    """An executor would refuse the work once the main thread has returned, as a server's may."""
+@contextlib.contextmanager
+def meanwhile(function: Callable[..., T], *args: Any) -> Iterator[Future[T]]:
+    """Calls it in a thread, which the block's end waits for. After Ctrl-C or an error, that thread's
+    compilers are killed. An executor would refuse the work once the main thread has returned."""
     future = Future[T]()
 
     def work() -> None:
@@ -75,12 +96,18 @@ def in_a_thread(function: Callable[..., T], *args: Any) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work).start()
-    return future
+    (thread := threading.Thread(target=work)).start()
+    try:
+        yield future
+        wait([future])
+    finally:
+        while not future.done():  # It may be about to start one.
+            _kill_compiler_of(thread)
+            wait([future], timeout=0.05)
 
 
-def side_by_side(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+def in_parallel(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """Its results for the items, from a thread for each."""
-    futures = [in_a_thread(function, item) for item in items]
-    wait(futures)
-    return [future.result() for future in futures]
+    with contextlib.ExitStack() as threads:
+        futures = [threads.enter_context(meanwhile(function, item)) for item in items]
+        return [future.result() for future in futures]

@@ -99,6 +99,12 @@ class Recipe:
 
     def obtain(self, case: Case) -> Variant:
         """A variant that serves the case: from the cache, else built now."""
+        entry = self.cache_entry(case)
+        for message in entry.facts["warnings"]:
+            warnings.warn(message, stacklevel=2)
+        return Variant(entry.folder / LIBRARY, entry.folder / SOURCE, Facts(**entry.facts["facts"]))
+
+    def cache_entry(self, case: Case) -> cache.Entry:
         with locks.compiler:
             key = self.key(case)
             settled = builds_made[key] >= MAX_SPECIALIZED_BUILDS
@@ -114,10 +120,7 @@ class Recipe:
                 builds_made[key] += 1
                 return {"facts": Facts.of(program).to_json(), "warnings": program.warnings}
 
-            entry = cache.obtain(key, build, fits)
-        for message in entry.facts["warnings"]:
-            warnings.warn(message, stacklevel=2)
-        return Variant(entry.folder / LIBRARY, entry.folder / SOURCE, Facts(**entry.facts["facts"]))
+            return cache.obtain(key, build, fits)
 
     def _build(self, case: Case, folder: Path) -> Program:
         name = f"{case.binding.name} for {case.target.arch}"

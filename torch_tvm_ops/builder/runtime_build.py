@@ -5,7 +5,7 @@ is also linked by itself, for a caller that would not wait.
 """
 
 import functools
-from concurrent.futures import wait
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from . import cache, locate, process
 LIBRARY = "runtime.so"
 _CORE = ["runtime", "dispatch", "autograd", "start"]
 _WHAT = "the C++ runtime"
+# A compiler that names none was stopped, as for lack of memory. That may pass, so nothing is cached.
+_PLACE_IN_A_SOURCE = re.compile(r"\.(cc|h):\d+:\d+: ")
 
 
 def key() -> str:
@@ -47,19 +49,16 @@ def _build_core(folder: Path) -> dict[str, Any]:
     """Half of a unit's time goes into torch's headers, so the files are one unit unless each would have a
     processor. The objects stay, for `_build_whole`."""
     units = [[name] for name in _CORE] if process.processors() > len(_CORE) else [_CORE]
-    _link(folder, *process.side_by_side(functools.partial(_compile, folder), units))
+    _link(folder, *process.in_parallel(functools.partial(_compile, folder), units))
     return {"torch": locate.torch_build()}
 
 
 def _build_whole(folder: Path) -> dict[str, Any]:
     _compiler()  # If there is none, nothing is announced.
     process.announce(f"building {_WHAT} for torch {torch.__version__}; this happens once")
-    node = process.in_a_thread(_compile, folder, ["gradient"])
-    try:
+    with process.meanwhile(_compile, folder, ["gradient"]) as node:
         rest = sorted(core().parent.glob("*.o"))
-    finally:
-        wait([node])
-    if isinstance(node.exception(), CompileError):
+    if isinstance(error := node.exception(), CompileError) and _PLACE_IN_A_SOURCE.search(str(error)):
         process.announce(
             f"our autograd node does not build with torch {torch.__version__}; it will run in Python"
         )

@@ -159,7 +159,7 @@ def _compile(program: Program, names: dict[Kernel, str], fast_math: bool) -> dic
             tvm_patches.with_our_preamble(backends.cuda_source(module_of(part), target), headers)
         )
         units.append(nvidia.Unit(program.sources[-1], target.arch, fast_math))
-    blobs = [*map(program.blob, process.side_by_side(nvidia.compile_cubin, units))]
+    blobs = [*map(program.blob, process.in_parallel(nvidia.compile_cubin, units))]
     return {name: blob for part, blob in zip(parts, blobs, strict=True) for name in part}
 
 

@@ -7,6 +7,9 @@ An integer, or a pointer's distance from the tensor's start, is followed as long
 where the constants are an array, and the other two are formulas of the launch's sizes. If the constants
 of the stores fill 0 to step - 1, the programs tile the tensor from its start. It remains that there are
 enough of them, and that no mask cuts anything off: conditions on the sizes, which a build takes as guards.
+
+With `offsets = program_id(0) * 4 + arange(4)`, a store at `offsets` has the constants 0 to 3 and a step of 4.
+Its mask `offsets < n` is `offsets - n < 0`, which holds for all offsets under the size if `size - n <= 0`.
 """
 
 import re
@@ -93,18 +96,18 @@ def conditions(
             return None
         offsets, is_on = np.broadcast_arrays(address.constants, mask.constants)
         reached.update(offsets[is_on].tolist())
-        steps.add(step := address.step or size)
+        steps.add(step := address.step or size)  # With no step, each program has to store it all.
         for bound in mask.below_zero:
             # It must grow with the address, or with the part of that which is within one program.
-            gaps = np.unique(np.subtract(bound.constants, offsets))
-            if len(gaps) > 1 or bound.step not in (0, address.step):
+            shifts = np.unique(np.subtract(bound.constants, offsets))
+            if len(shifts) > 1 or bound.step not in (0, address.step):
                 return None
             end = size if bound.step else step
-            found.append(apply("<=", apply("+", end, apply("+", bound.start, int(gaps[0]))), 0))
+            found.append(apply("<=", apply("+", end, apply("+", bound.start, int(shifts[0]))), 0))
     if len(steps) != 1:
         return None
-    filled = min(set(range(len(reached) + 1)) - reached)
-    found += [apply("<", 0, step), apply("<=", step, filled), apply("<=", size, _times(grid[0], step))]
+    step, first_missed = steps.pop(), min(set(range(len(reached) + 1)) - reached)
+    found += [apply("<", 0, step), apply("<=", step, first_missed), apply("<=", size, _times(grid[0], step))]
     return found + [apply("<", 0, extent) for extent in grid[1:]]
 
 

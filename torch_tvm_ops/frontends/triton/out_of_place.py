@@ -52,14 +52,14 @@ def redirect_loads(source: Any, kernel: Any, redirected: Mapping[int, tuple[bool
     from triton._C.libtriton import ir
 
     def make_ir(*args: Any, theirs: Any = source.make_ir) -> Any:
-        ttir.inline_helpers(kernel, original := theirs(*args))
-        text = ttir.Text(original)
+        ttir.inline_helpers(kernel, unchanged := theirs(*args))
+        text = ttir.Text(unchanged)
         for position, (is_aligned, num_jumps) in reversed(list(redirected.items())):
             _Redirection(text, text.arguments[position], is_aligned, num_jumps).apply()
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder) / "kernel.ttir").write_text(str(text), encoding="utf-8")
-            module = ir.parse_mlir_module(str(file), original.context)
-        module.context = original.context
+            module = ir.parse_mlir_module(str(file), unchanged.context)
+        module.context = unchanged.context
         return module
 
     source.make_ir = make_ir

@@ -1,19 +1,26 @@
 """Builds a graph's op before its first call, in a thread. Much of a build is spent waiting for compilers, and
 torch has its own Python to run until that call."""
 
+import contextlib
 import functools
 import importlib
+import threading
 
-from torch_tvm_ops.builder import cache, locks, process
+from torch_tvm_ops.builder import cache, locks
 from torch_tvm_ops.builder.recipe import Recipe
 from torch_tvm_ops.spec.case import Case
 
 
 def start_building(recipe: Recipe, case: Case) -> None:
-    """The variant only goes into the cache. If the build fails, the call will try again and say why."""
+    """Unless the cache has a variant of it, for whatever sizes. The new one only goes into the cache."""
+
+    def build() -> None:
+        with contextlib.suppress(Exception):  # The call will try again, and say why.
+            recipe.cache_entry(case)
+
     if cache.find(recipe.key(case)) is None:
         _import_the_compiler()
-        process.in_a_thread(recipe.obtain, case)
+        threading.Thread(target=build).start()
 
 
 @functools.cache

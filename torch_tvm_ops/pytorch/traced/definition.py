@@ -140,7 +140,8 @@ class TracedDefinition(Definition):
     def note_compiled(self, member: Member) -> None:
         """Puts the trace in the keys of torch.compile's caches."""
         self._was_traced = True
-        if self.schema != PACKED:  # The ops that serve a gradient have their content in their names.
+        # An op that serves a gradient has its content in its name. Those caches never see the back end's.
+        if self.schema != PACKED:
             with internals.outside_tracing(), following_imports():
                 rules = digest(
                     self.gradient.rules, self.vmap_rule, self.autocast_dtypes, locate.tool_versions()

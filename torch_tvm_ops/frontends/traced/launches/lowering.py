@@ -28,10 +28,10 @@ class Launching:
         self._empty = {
             step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
         }
-        # The copies, as `contiguous()` makes, of the arguments that are not mutated and of their views.
         clones = [step for step in steps.steps if step.target.name() == "aten::clone"]
         kept = steps.inputs.keys() - steps.new_values.keys()
         copied_from = {step.results[0]: step.arguments["self"] for step in clones}
+        # The copies, as `contiguous()` makes, of the arguments that are not mutated and of their views.
         self._originals = {copy: x for copy, x in copied_from.items() if (x.base or x).name in kept}
         # The values that launches alone turn into a mutated argument's last, and that so may lie in it.
         # If two launches take `cache` to %1 and then %2, that is all three.
@@ -53,6 +53,7 @@ class Launching:
             if old in self._empty:
                 continue
             own = self._own_buffer(old)
+            # It may load from what the launcher copied, or else from the tensor that we would have to copy.
             original = self._originals.get(old) or (old if own is None and old.base is None else None)
             if original and (jumps := jumps_to_load_from(original, step, position, self._case)) is not None:
                 redirections[position] = Redirection(len(step.arguments["roots"]) + len(redirections), jumps)
