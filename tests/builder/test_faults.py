@@ -89,7 +89,7 @@ except KeyboardInterrupt:
     "code",
     [
         "try: runtime.path()\nexcept KeyboardInterrupt: pass",
-        "runtime.start_building()\ntry: signal.pause()\nexcept KeyboardInterrupt: pass",
+        "runtime.start_building()\ntry: runtime.load()\nexcept KeyboardInterrupt: pass",
     ],
     ids=["in a call", "in the background"],
 )

@@ -65,8 +65,9 @@ def _soonest() -> Path:
     """The core alone, if the whole is still being built in the background."""
     if _offered or not (_builder and _builder.is_alive()) or runtime_build.is_built():
         return path()
+    core = runtime_build.core()
     atexit.register(_builder.join)  # It has seconds to go, and the next process would start over.
-    return runtime_build.core()
+    return core
 
 
 @functools.cache

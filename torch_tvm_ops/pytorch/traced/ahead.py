@@ -20,7 +20,7 @@ def start_building(recipe: Recipe, case: Case) -> None:
 
     if cache.find(recipe.key(case)) is None:
         _import_the_compiler()
-        threading.Thread(target=build).start()
+        threading.Thread(target=build, daemon=False).start()  # Python aborts if it ends inside TVM.
 
 
 @functools.cache
