@@ -130,6 +130,9 @@ inline void spread_lists(torch::jit::Stack& stack) {
   }
 }
 
+// `toOptional` would leave a reference behind, and `is_shared` would then search every slot for each result.
+inline at::Tensor take_tensor(c10::IValue& value) { return value.isNone() ? at::Tensor() : std::move(value).toTensor(); }
+
 inline void call_operator(Frame& frame, const char* name, const char* overload,
                           c10::ArrayRef<TtoArgument> arguments, TtoResult* results, int num_results) {
   const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
@@ -154,9 +157,8 @@ inline void call_operator(Frame& frame, const char* name, const char* overload,
     require(size_t(i) < stack.size());
     if (stack[i].isDouble()) results[i].shape[0] = tto_real_bits(stack[i].toDouble());
     else if (stack[i].isScalar()) results[i].shape[0] = stack[i].toScalar().toLong();
-    else if (at::Tensor tensor = std::move(stack[i]).toOptional<at::Tensor>().value_or(at::Tensor());
-             results[i].dtype == TTO_OPAQUE) keep(frame, std::move(tensor), results[i]);
-    else adopt(frame, name, std::move(tensor), results[i]);
+    else if (results[i].dtype == TTO_OPAQUE) keep(frame, take_tensor(stack[i]), results[i]);
+    else adopt(frame, name, take_tensor(stack[i]), results[i]);
   }
 }
 
