@@ -17,7 +17,6 @@ from support import languages, processes
 import torch_tvm_ops as tto
 from torch_tvm_ops.__main__ import main
 from torch_tvm_ops.builder import cache, locate, runtime, runtime_build, staging
-from torch_tvm_ops.builder.process import processors
 
 ADD = """
 x = torch.ones(3)
@@ -98,11 +97,16 @@ def test_ctrl_c_ends_all_the_compilers_of_the_runtime(code, tmp_path):
     compiler.write_text(f"#!/bin/sh\nexec flock --shared {running} sh -c 'echo >> {running}; sleep 100'")
     compiler.chmod(0o755)
     running.touch()
-    start = "import signal\nfrom torch_tvm_ops.builder import runtime\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    start = """
+import signal
+from torch_tvm_ops.builder import process, runtime
+signal.signal(signal.SIGINT, signal.default_int_handler)
+process.processors = lambda: 16  # so that each of the five files has a compiler
+"""
     process = processes.start(
         start + code, tmp_path, CXX=compiler, TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache"
     )
-    while len(running.read_text()) < (5 if processors() > 4 else 2):
+    while len(running.read_text()) < 5:
         assert process.poll() is None
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)

@@ -16,8 +16,9 @@ pause = threading.RLock()  # Calls of an op are held back: see pytorch/pausing.p
 tracing = threading.RLock()  # make_fx keeps global state.
 compiler = threading.RLock()  # TVM's parser, Triton and CuteDSL keep global state while they trace.
 registration = threading.RLock()  # Ops and variants are being handed to torch and to the C++ runtime.
+spawning = threading.RLock()  # A compiler's process is being started, and is not yet listed: see process.py.
 
-_ALL: tuple[Any, ...] = (pause, tracing, compiler, registration)
+_ALL: tuple[Any, ...] = (pause, tracing, compiler, registration, spawning)
 _forking = threading.local()
 
 

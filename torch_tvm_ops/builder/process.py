@@ -14,11 +14,14 @@ from typing import Any, TypeVar
 
 from torch_tvm_ops.errors import CompileError
 
+from . import locks
+
 T = TypeVar("T")
 SLOW_SECONDS = 3.0
 
 _compilers: dict[threading.Thread, subprocess.Popen[str]] = {}  # by the thread that waits for each
 os.register_at_fork(after_in_child=_compilers.clear)
+_exiting = threading.Event()  # Daemon threads still run for a while, and must start no more.
 
 
 def _kill_compiler_of(thread: threading.Thread) -> None:
@@ -30,14 +33,15 @@ def _kill_compiler_of(thread: threading.Thread) -> None:
 
 @atexit.register
 def _kill_compilers_of_daemon_threads() -> None:
+    with locks.spawning:
+        _exiting.set()
     for thread in list(_compilers):
         _kill_compiler_of(thread)
 
 
-def run(command: Sequence[object], folder: Path, what: str) -> None:
-    arguments = [str(part) for part in command]
+def _start(arguments: list[str], folder: Path, what: str) -> subprocess.Popen[str]:
     try:
-        process = subprocess.Popen(
+        return subprocess.Popen(
             arguments,
             cwd=folder,
             env={**os.environ, "TMPDIR": str(folder)},
@@ -50,7 +54,14 @@ def run(command: Sequence[object], folder: Path, what: str) -> None:
         )
     except OSError as error:
         raise CompileError(f"could not run {arguments[0]} for {what}: {error}") from None
-    _compilers[thread := threading.current_thread()] = process
+
+
+def run(command: Sequence[object], folder: Path, what: str) -> None:
+    arguments, thread = [str(part) for part in command], threading.current_thread()
+    with locks.spawning:
+        if thread.daemon and _exiting.is_set():
+            raise CompileError(f"{what} was not compiled, as Python is exiting")
+        _compilers[thread] = process = _start(arguments, folder, what)
     try:
         output, _ = process.communicate()
     except BaseException:  # Ctrl-C
