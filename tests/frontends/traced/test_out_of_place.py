@@ -1,10 +1,14 @@
 """A kernel that overwrites an argument needs no copy of it, if it stores every element after its last load."""
 
+import re
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 from support.traced import assert_same, of_tensors
+
+from torch_tvm_ops.builder.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
 
@@ -173,6 +177,35 @@ def test_the_launcher_s_own_copy_is_not_made(name, triton_device, monkeypatch, k
         assert_same(op(x), function(x))
     monkeypatch.undo()  # No more interpreting.
     assert op.op.build([x], arch="sm_90").explain().count(". launch ") == 1 + needs_copy
+
+
+@pytest.mark.parametrize(("kernel", "needs_copy"), [(rows, False), (every_other, True)], ids=["all", "some"])
+def test_the_gradient_of_a_transposed_result(name, triton_device, monkeypatch, kernel, needs_copy):
+    """It comes to the backward as a view of what the caller gave."""
+
+    class Transposing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone().T
+
+        @staticmethod
+        def backward(ctx, grad):
+            return overwriting(kernel)(grad.T.contiguous())
+
+    def gradient(function, x, seed):
+        return torch.autograd.grad(function(x), x, seed)
+
+    entries, entry_of = [], Recipe.cache_entry
+    monkeypatch.setattr(Recipe, "cache_entry", lambda *args: entries.append(entry_of(*args)) or entries[-1])
+    op = of_tensors(name, lambda x: Transposing.apply(x))
+    for height, width, start in ((5, 32, 0), (4, 19, 1)):
+        x = torch.randn(height, width, device=triton_device, requires_grad=True)
+        seed = torch.randn(start + x.numel(), device=triton_device)[start:].view_as(x).T
+        kept = seed.clone()
+        assert_same(gradient(op, x, seed), gradient(Transposing.apply, x, seed.clone()))
+        assert torch.equal(seed, kept)
+    explanation = (entries[-1].folder / "explanation.txt").read_text()
+    assert len(re.findall(r"^  \d+\. ", explanation, re.MULTILINE)) == 1 + needs_copy
 
 
 def test_a_flag_in_a_mask_and_ir_of_the_user_s_own_keep_the_copy(name, tmp_path):

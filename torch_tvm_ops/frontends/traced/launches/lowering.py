@@ -29,7 +29,7 @@ class Launching:
             step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
         }
         clones = [step for step in steps.steps if step.target.name() == "aten::clone"]
-        kept = steps.inputs.keys() - steps.new_values.keys()
+        self._kept = kept = steps.inputs.keys() - steps.new_values.keys()
         copied_from = {step.results[0]: step.arguments["self"] for step in clones}
         # The copies, as `contiguous()` makes, of the arguments that are not mutated and of their views.
         self._originals = {copy: x for copy, x in copied_from.items() if (x.base or x).name in kept}
@@ -54,7 +54,9 @@ class Launching:
                 continue
             own = self._own_buffer(old)
             # It may load from what the launcher copied, or else from the tensor that we would have to copy.
-            original = self._originals.get(old) or (old if own is None and old.base is None else None)
+            # That is a view where it is a gradient, which must then lie in an argument that keeps its values.
+            is_in_memory = old.base is None or old.base.name in self._kept
+            original = self._originals.get(old) or (old if own is None and is_in_memory else None)
             if original and (jumps := jumps_to_load_from(original, step, position, self._case)) is not None:
                 redirections[position] = Redirection(len(step.arguments["roots"]) + len(redirections), jumps)
                 views[redirections[position].view] = memory.window_for_a_launch(original)
