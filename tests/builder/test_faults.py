@@ -101,12 +101,12 @@ def test_ctrl_c_ends_all_the_compilers_of_the_runtime(code, tmp_path):
 import signal
 from torch_tvm_ops.builder import process, runtime
 signal.signal(signal.SIGINT, signal.default_int_handler)
-process.processors = lambda: 16  # so that each of the five files has a compiler
+process.processors = lambda: 16  # so that each file has a compiler
 """
     process = processes.start(
         start + code, tmp_path, CXX=compiler, TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache"
     )
-    while len(running.read_text()) < 5:
+    while len(running.read_text()) <= len(runtime_build._CORE):
         assert process.poll() is None
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)
@@ -118,7 +118,10 @@ process.processors = lambda: 16  # so that each of the five files has a compiler
     ("output", "is_kept"),
     [
         ("gradient.cc:12:3: error: 'Node' has no member", True),
+        ("gradient.cc:3:10: fatal error: node.h: No such file or directory", True),
         ("c++: fatal error: Killed signal terminated program cc1plus", False),
+        ("node.h:12:3: warning: deprecated\nc++: fatal error: Killed signal terminated program", False),
+        ("gradient.cc:310:1: fatal error: error writing to -: Broken pipe", False),
     ],
 )
 def test_the_runtime_does_without_its_node_only_if_that_cannot_compile(
@@ -131,7 +134,7 @@ def test_the_runtime_does_without_its_node_only_if_that_cannot_compile(
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("TORCH_TVM_OPS_CACHE_DIR", str(tmp_path / "cache"))
-    with contextlib.nullcontext() if is_kept else pytest.raises(tto.CompileError, match="Killed"):
+    with contextlib.nullcontext() if is_kept else pytest.raises(tto.CompileError, match="fatal error"):
         runtime_build.whole()
     assert runtime_build.is_built() == is_kept
 

@@ -1,4 +1,7 @@
-"""Runs a compiler, with no shell, or several at once. None outlives the work that it was started for."""
+"""Runs a compiler, with no shell, or several at once.
+
+Ctrl-C, an error or Python's exit kills those that still run. A signal that kills Python lets them finish.
+"""
 
 import atexit
 import contextlib
@@ -25,14 +28,14 @@ _exiting = threading.Event()  # Daemon threads still run for a while, and must s
 
 
 def _kill_compiler_of(thread: threading.Thread) -> None:
-    """With its own children."""
+    """The one that the thread waits for, and the programs which that has started."""
     if compiler := _compilers.get(thread):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(compiler.pid, signal.SIGKILL)
 
 
 @atexit.register
-def _kill_compilers_of_daemon_threads() -> None:
+def _kill_remaining_compilers() -> None:
     with locks.spawning:
         _exiting.set()
     for thread in list(_compilers):
@@ -44,7 +47,7 @@ def _start(arguments: list[str], folder: Path, what: str) -> subprocess.Popen[st
         return subprocess.Popen(
             arguments,
             cwd=folder,
-            env={**os.environ, "TMPDIR": str(folder)},
+            env={**os.environ, "TMPDIR": str(folder), "LANGUAGE": "C"},  # We read its messages.
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -59,7 +62,7 @@ def _start(arguments: list[str], folder: Path, what: str) -> subprocess.Popen[st
 def run(command: Sequence[object], folder: Path, what: str) -> None:
     arguments, thread = [str(part) for part in command], threading.current_thread()
     with locks.spawning:
-        if thread.daemon and _exiting.is_set():
+        if thread.daemon and _exiting.is_set():  # The main thread may still build, in an exit handler.
             raise CompileError(f"{what} was not compiled, as Python is exiting")
         _compilers[thread] = process = _start(arguments, folder, what)
     try:

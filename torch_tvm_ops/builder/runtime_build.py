@@ -1,7 +1,7 @@
 """Builds csrc/runtime for this torch, as its C++ ABI changes between releases.
 
-The autograd node takes the longest to compile, and only a derived gradient needs it. So the rest, the core,
-is also linked by itself, for a caller that would not wait.
+gradient.cc, the autograd node, takes the longest to compile, and only a derived gradient needs it. So the
+other files, the core, are also linked by themselves, for a caller that would not wait.
 """
 
 import functools
@@ -19,8 +19,8 @@ from . import cache, locate, process
 LIBRARY = "runtime.so"
 _CORE = ["runtime", "dispatch", "autograd", "start"]
 _WHAT = "the C++ runtime"
-# A compiler that names none was stopped, as for lack of memory. That may pass, so nothing is cached.
-_PLACE_IN_A_SOURCE = re.compile(r"\.(cc|h):\d+:\d+: ")
+# Only such a failure is cached. A compiler that ran out of memory or disk may succeed next time.
+_ERROR_IN_THE_CODE = re.compile(r":\d+:\d+: (error: |fatal error: .*(No such file|not found))")
 
 
 def key() -> str:
@@ -58,7 +58,7 @@ def _build_whole(folder: Path) -> dict[str, Any]:
     process.announce(f"building {_WHAT} for torch {torch.__version__}; this happens once")
     with process.meanwhile(_compile, folder, ["gradient"]) as node:
         rest = sorted(core().parent.glob("*.o"))
-    if isinstance(error := node.exception(), CompileError) and _PLACE_IN_A_SOURCE.search(str(error)):
+    if isinstance(error := node.exception(), CompileError) and _ERROR_IN_THE_CODE.search(str(error)):
         process.announce(
             f"our autograd node does not build with torch {torch.__version__}; it will run in Python"
         )
