@@ -5,6 +5,7 @@ import functools
 import re
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import torch
@@ -31,9 +32,17 @@ FLAGS += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 FLAGS += [f"-I{HERE}", f"-I{locate.CSRC / 'kernels'}"]
 
 
-@functools.cache
+_making_workshop = threading.Lock()  # Units are compiled side by side.
+
+
 def _workshop():
     """A folder with emulator.o and a precompiled headers.h. Each takes longer to make than most kernels."""
+    with _making_workshop:
+        return _made_workshop()
+
+
+@functools.cache
+def _made_workshop():
     folder = Path(tempfile.mkdtemp(prefix="tto-emulator-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     (folder / "headers.h").write_text(

@@ -66,7 +66,9 @@ def _soonest() -> Path:
     if _offered or not (_builder and _builder.is_alive()) or runtime_build.is_built():
         return path()
     core = runtime_build.core()
-    atexit.register(_builder.join)  # It has seconds to go, and the next process would start over.
+    # It has seconds to go, and the next process would start over. Exit handlers run last to first, so this
+    # one comes before the one that kills compilers.
+    atexit.register(_builder.join)
     return core
 
 

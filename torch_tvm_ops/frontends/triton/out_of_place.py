@@ -21,16 +21,20 @@ from . import ttir
 _POINTER = re.compile(r"!tt\.ptr<[^<>]*>")
 _MULTIPLE_OF_16 = " {tt.divisibility = 16 : i32}"
 _MOVE_POINTERS = ("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape")
-# Control may skip a store, or programs may wait for each other's.
 _UPSET_ORDER = re.compile(r"cf\.|scf\.while|tt\.(atomic_|call|elementwise_inline_asm)")
+
+
+def _may_upset_order(line: ttir.Line) -> bool:
+    """Whether control may skip a store here, or programs may wait for each other's stores."""
+    return bool(_UPSET_ORDER.match(line.name)) or "isVolatile" in line.text or "pure = false" in line.text
 
 
 def stores_after_loads(text: ttir.Text, arguments: Collection[str]) -> list[ttir.Line] | None:
     """The stores through some arguments that point into one tensor. None unless those are used only to load
-    and then to store, outside any loop or branch."""
+    and then to store, outside any loop or branch, and nothing else in the kernel may upset that order."""
     pointers, stores = set(arguments), list[ttir.Line]()
     for line in text.body:
-        if _UPSET_ORDER.match(line.name) or "isVolatile" in line.text or "pure = false" in line.text:
+        if _may_upset_order(line):
             return None
         if pointers.isdisjoint(line.operands):
             continue

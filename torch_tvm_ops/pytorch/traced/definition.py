@@ -140,7 +140,8 @@ class TracedDefinition(Definition):
     def note_compiled(self, member: Member) -> None:
         """Puts the trace in the keys of torch.compile's caches."""
         self._was_traced = True
-        # An op that serves a gradient has its content in its name. Those caches never see the back end's.
+        # Packed ops need no mark: a gradient's has its content in its name, and the back end's are never
+        # in a graph that torch caches.
         if self.schema != PACKED:
             with internals.outside_tracing(), following_imports():
                 rules = digest(

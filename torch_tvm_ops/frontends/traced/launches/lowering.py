@@ -29,10 +29,12 @@ class Launching:
             step.results[0] for step in steps.steps if step.target.name().startswith(_UNINITIALISED)
         }
         clones = [step for step in steps.steps if step.target.name() == "aten::clone"]
-        self._kept = kept = steps.inputs.keys() - steps.new_values.keys()
+        self._unmutated = steps.inputs.keys() - steps.new_values.keys()
         copied_from = {step.results[0]: step.arguments["self"] for step in clones}
         # The copies, as `contiguous()` makes, of the arguments that are not mutated and of their views.
-        self._originals = {copy: x for copy, x in copied_from.items() if (x.base or x).name in kept}
+        self._originals = {
+            copy: x for copy, x in copied_from.items() if (x.base or x).name in self._unmutated
+        }
         # The values that launches alone turn into a mutated argument's last, and that so may lie in it.
         # If two launches take `cache` to %1 and then %2, that is all three.
         self._in_argument = {value: name for name, value in steps.new_values.items() if name not in copied}
@@ -53,10 +55,7 @@ class Launching:
             if old in self._empty:
                 continue
             own = self._own_buffer(old)
-            # It may load from what the launcher copied, or else from the tensor that we would have to copy.
-            # That is a view where it is a gradient, which must then lie in an argument that keeps its values.
-            is_in_memory = old.base is None or old.base.name in self._kept
-            original = self._originals.get(old) or (old if own is None and is_in_memory else None)
+            original = self._original_of(old, may_overwrite=own is not None)
             if original and (jumps := jumps_to_load_from(original, step, position, self._case)) is not None:
                 redirections[position] = Redirection(len(step.arguments["roots"]) + len(redirections), jumps)
                 views[redirections[position].view] = memory.window_for_a_launch(original)
@@ -88,6 +87,14 @@ class Launching:
             return None
         is_whole = self._case.holds(expr.apply("==", span(view), span(view.base)))
         return buffer if is_whole and not isinstance(buffer.first_owner, Input) else None
+
+    def _original_of(self, old: Value, may_overwrite: bool) -> Value | None:
+        """What a kernel might load from, to spare a copy: the launcher's own, or one that we would make."""
+        if old in self._originals:
+            return self._originals[old]
+        # A gradient can come as a view. That serves only if nothing overwrites its base.
+        is_stable = old.base is None or old.base.name in self._unmutated
+        return old if is_stable and not may_overwrite else None
 
     def _own_buffer(self, old: Value) -> Tensor | None:
         """The one that holds `old`, if that may be overwritten."""
