@@ -187,7 +187,7 @@ class BackendKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const Op& op = *op_.load();
-    if (op.is_traced ? call_traced(op, stack) : call(op, stack)) return;
+    if (op.is_traced ? call_traced(op, handle, stack) : call(op, stack)) return;
     handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse3), stack);
   }
 
@@ -202,7 +202,8 @@ class BackendKernel final : public c10::OperatorKernel {
     return false;
   }
 
-  C10_NOINLINE static bool call_traced(const Op& op, torch::jit::Stack* stack) {
+  C10_NOINLINE static bool call_traced(const Op& op, const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+    resolve_flags(handle.schema(), *stack);
     Leaves leaves(*stack, op.num_arguments);
     for (Signature* signature = op.signatures; signature; signature = signature->next) {
       if (!signature->variants.load() || !leaves.may_fit(*signature)) continue;

@@ -86,6 +86,11 @@ def single_level_function(name: str, forward: Callable[..., Any], backward: Call
     return function
 
 
+def is_flagged(tensor: torch.Tensor) -> bool:
+    """Whether a flag makes its values other than those in its memory."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
 def is_wrapped(tensor: torch.Tensor) -> bool:
     """Whether a subclass or a transform sees its operators. csrc/runtime/autograd.h asks the same."""
     return any(map(torch._C._dispatch_keys(tensor).has, _WRAPPER_KEYS))

@@ -96,6 +96,15 @@ class TracedCall:
                     leaves[name] = leaves[name].clone(memory_format=torch.contiguous_format)
         return self.leaves.rebuilder()(list(leaves.values()))
 
+    def with_flags_resolved(self) -> list[Any]:
+        """The arguments as `resolve_flags` in csrc/runtime/leaves.h leaves them. An op's first call comes
+        to Python without passing there."""
+        leaves = dict(self.leaves.given)
+        for name, x in self.leaves.tensors.items():
+            if internals.is_flagged(x) and self.leaves.parameters[name] not in self.schema.mutates:
+                leaves[name] = x.clone()
+        return self.leaves.rebuilder()(list(leaves.values()))
+
     def match_own(self, signature: Signature) -> Binding:
         """For the signature that was traced from this call."""
         if (binding := self.match(signature)) is None:

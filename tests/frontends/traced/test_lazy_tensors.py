@@ -1,0 +1,61 @@
+"""Tensors that torch negates, conjugates or zeroes by a flag, and not in their memory."""
+
+import pytest
+import torch
+from support.traced import assert_same, of_tensors
+from torch import Tensor
+
+import torch_tvm_ops as tto
+from torch_tvm_ops.pytorch.traced.entry import compile_graph
+
+pytestmark = pytest.mark.usefixtures("quick_linker")
+
+LAZY = {
+    "negated": lambda x: torch.complex(x, x).conj().imag,
+    "negated and dense": lambda x: x._neg_view(),
+    "zero": lambda x: torch._efficientzerotensor(x.shape, device=x.device),
+}
+
+
+def square(x):
+    return x * x
+
+
+@pytest.mark.parametrize("lazy", LAZY.values(), ids=LAZY)
+@pytest.mark.parametrize("is_back_end", [False, True], ids=["op", "back end"])
+def test_a_gradient(name, device, lazy, is_back_end):
+    ours = torch.compile(square, backend=compile_graph) if is_back_end else of_tensors(name, square)
+    x, seed = torch.randn(5, device=device, requires_grad=True), torch.randn(5, device=device)
+    for each in (lazy(seed), seed, lazy(seed)):  # Neither's build may serve the other wrongly.
+        assert_same(*(torch.autograd.grad(f(x), x, each) for f in (ours, square)), strides=False)
+
+
+def test_a_conjugated_gradient(name, device):
+    op, x = of_tensors(name, square), torch.randn(5, dtype=torch.cfloat, device=device, requires_grad=True)
+    for seed in (x.detach().conj(), x.detach()):
+        assert_same(*(torch.autograd.grad(f(x), x, seed) for f in (op, square)))
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("lazy", LAZY.values(), ids=LAZY)
+def test_an_argument_alone_and_among_optional_tensors(name, device, lazy, needs_gradient):
+    def function(x: Tensor, others: list[Tensor | None]) -> Tensor:
+        return x.exp() * others[0] + others[0]
+
+    op, plain = tto.torch_op(name, function), torch.randn(5, device=device, requires_grad=needs_gradient)
+    for x, other in ((plain, lazy(plain)), (lazy(plain), plain), (plain, plain)):
+        x, other = (each.detach().requires_grad_(needs_gradient) for each in (x, other))
+        results = [f(x, [other, None]) for f in (op, function)]
+        assert_same(*results, strides=False)
+        if needs_gradient:
+            assert_same(*(torch.autograd.grad(y.sum(), (x, other)) for y in results), strides=False)
+
+
+def test_one_among_optional_tensors_cannot_be_mutated(name):
+    def function(tensors: list[Tensor | None]) -> None:
+        tensors[0].add_(1)
+
+    op, x = tto.torch_op(name, function, mutates_args=["tensors"]), torch.ones(3)
+    with pytest.raises(RuntimeError, match="'tensors' is mutated, but holds a tensor that is lazily negated"):
+        op([x._neg_view(), None])
+    assert x.tolist() == [1, 1, 1]
