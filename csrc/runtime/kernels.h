@@ -203,7 +203,7 @@ class BackendKernel final : public c10::OperatorKernel {
   }
 
   C10_NOINLINE static bool call_traced(const Op& op, const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
-    resolve_flags(handle.schema(), *stack);
+    resolve_lazy_tensors(handle.schema(), *stack);
     Leaves leaves(*stack, op.num_arguments);
     for (Signature* signature = op.signatures; signature; signature = signature->next) {
       if (!signature->variants.load() || !leaves.may_fit(*signature)) continue;

@@ -73,19 +73,19 @@ class Leaves {
 };
 
 // torch negates, conjugates and zeroes some tensors by a flag alone. It gives those their values before a kernel
-// runs, except in a list of optional tensors. This does it there.
-inline void resolve_flags(const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
+// runs, except in a list of optional tensors. This covers such lists, in which a backward gets its gradients.
+inline void resolve_lazy_tensors(const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
   constexpr c10::DispatchKeySet kFlags({c10::DispatchKey::Negative, c10::DispatchKey::Conjugate,
                                         c10::DispatchKey::ZeroTensor});
-  const auto is_flagged = [&](const c10::IValue& item) { return item.isTensor() && item.toTensor().key_set().has_any(kFlags); };
+  const auto is_lazy = [&](const c10::IValue& item) { return item.isTensor() && item.toTensor().key_set().has_any(kFlags); };
   c10::IValue* value = stack.data() + stack.size() - schema.arguments().size();
   for (const c10::Argument& parameter : schema.arguments()) {
     c10::IValue& list = *value++;
-    if (!list.isList() || std::none_of(list.toListRef().begin(), list.toListRef().end(), is_flagged)) continue;
+    if (!list.isList() || std::none_of(list.toListRef().begin(), list.toListRef().end(), is_lazy)) continue;
     TORCH_CHECK(!parameter.alias_info(), schema.name(), ": argument '", parameter.name(),
                 "' is mutated, but holds a tensor that is lazily negated, conjugated or zero; clone it first");
     c10::impl::GenericList resolved(list.toList().elementType());
-    for (const c10::IValue& item : list.toListRef()) resolved.push_back(is_flagged(item) ? item.toTensor().clone() : item);
+    for (const c10::IValue& item : list.toListRef()) resolved.push_back(is_lazy(item) ? item.toTensor().clone() : item);
     list = std::move(resolved);
   }
 }

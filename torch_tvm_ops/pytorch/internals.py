@@ -86,8 +86,8 @@ def single_level_function(name: str, forward: Callable[..., Any], backward: Call
     return function
 
 
-def is_flagged(tensor: torch.Tensor) -> bool:
-    """Whether a flag makes its values other than those in its memory."""
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether it is negated, conjugated or zero by a flag alone, and not in its memory."""
     return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 

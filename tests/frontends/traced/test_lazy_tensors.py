@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import processes
 from support.traced import assert_same, of_tensors
 from torch import Tensor
 
@@ -34,6 +35,38 @@ def test_a_conjugated_gradient(name, device):
     op, x = of_tensors(name, square), torch.randn(5, dtype=torch.cfloat, device=device, requires_grad=True)
     for seed in (x.detach().conj(), x.detach()):
         assert_same(*(torch.autograd.grad(f(x), x, seed) for f in (op, square)))
+
+
+@pytest.mark.parametrize(
+    ("function", "lazy"),
+    [
+        (lambda z: z.conj() * z, torch.conj),
+        (lambda z: z.imag * 2, torch.conj),
+        (lambda z: z.mul_(2j).abs(), torch.conj),
+        (lambda x: x.as_strided((2,), (2,)) * 2, lambda z: z.conj().imag),
+    ],
+    ids=["conjugated again", "imaginary part", "mutated", "by its strides"],
+)
+def test_the_back_end_leaves_a_graph_that_takes_one_to_eager(device, function, lazy):
+    ours, z = (
+        torch.compile(function, backend=compile_graph),
+        torch.randn(5, dtype=torch.cfloat, device=device),
+    )
+    with pytest.warns(UserWarning, match="conjugated or negated lazily; call resolve_conj"):
+        assert_same(*(f(lazy(z.clone())) for f in (ours, function)), strides=False)
+
+
+def test_the_first_call_of_a_process_with_a_strided_one_among_optional_tensors(tmp_path):
+    code = """
+@tto.torch_op("doubled")
+def doubled(tensors: list[torch.Tensor | None]) -> torch.Tensor:
+    return tensors[0] * 2
+
+x = torch.randn(5, dtype=torch.cfloat).conj().imag
+torch.testing.assert_close(doubled([x, None]), x * 2)
+print("same")
+"""
+    assert processes.run(code, tmp_path) == "same"
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])

@@ -20,7 +20,7 @@ from torch_tvm_ops.frontends.traced.header import Header
 from torch_tvm_ops.frontends.traced.recipe import member_of
 from torch_tvm_ops.frontends.traced.refusals import Refused
 from torch_tvm_ops.frontends.traced.steps import Steps, is_view
-from torch_tvm_ops.pytorch import registration
+from torch_tvm_ops.pytorch import internals, registration
 from torch_tvm_ops.pytorch.op import Op
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.schema import Argument, TensorKind
@@ -85,6 +85,11 @@ class _Splitter:
                 continue
             value = node.meta.get("val")
             if isinstance(value, torch.Tensor):
+                if internals.is_lazy(value):  # The op would get a plain copy, which the graph is not for.
+                    raise Refused(
+                        "it takes a tensor that is conjugated or negated lazily; "
+                        "call resolve_conj() and resolve_neg() on it first"
+                    )
                 (mutated if node in written else tensors).append(node)
             elif isinstance(value, torch.SymInt | torch.SymFloat | int | float):
                 (ints if isinstance(value, torch.SymInt | int) else floats).append(node)

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from torch_tvm_ops.frontends.traced.function import storage
+from torch_tvm_ops.pytorch import internals
 
 Nodes = list[Node]  # of one call of a module
 # Nothing is fused across a layer's ends, which may cost a kernel. That is worth it only for a long layer,
@@ -124,9 +125,7 @@ def _has_plain_value(node: Node) -> bool:
 
 def _is_plain_value(value: Any) -> bool:
     if type(value) is FakeTensor:
-        is_usual = value.layout == torch.strided and not (
-            value.is_nested or value.is_conj() or value.is_neg()
-        )
+        is_usual = value.layout == torch.strided and not (value.is_nested or internals.is_lazy(value))
         return is_usual and not has_free_unbacked_symbols(value)
     return type(value) in (int, torch.SymInt, torch.SymBool) and not has_free_unbacked_symbols(value)
 
