@@ -106,7 +106,7 @@ process.processors = lambda: 16  # so that each file has a compiler
     process = processes.start(
         start + code, tmp_path, CXX=compiler, TORCH_TVM_OPS_CACHE_DIR=tmp_path / "cache"
     )
-    while len(running.read_text()) <= len(runtime_build._CORE):
+    while len(running.read_text()) < len(runtime_build._CORE) + 1:  # and gradient.cc
         assert process.poll() is None
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)
@@ -118,6 +118,9 @@ process.processors = lambda: 16  # so that each file has a compiler
     ("output", "is_kept"),
     [
         ("gradient.cc:12:3: error: 'Node' has no member", True),
+        pytest.param(
+            "node.h:1:1: warning: old\n" * 500 + "node.h:2:1: error: gone", True, id="after warnings"
+        ),
         ("gradient.cc:3:10: fatal error: node.h: No such file or directory", True),
         ("c++: fatal error: Killed signal terminated program cc1plus", False),
         ("node.h:12:3: warning: deprecated\nc++: fatal error: Killed signal terminated program", False),

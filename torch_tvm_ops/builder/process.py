@@ -6,6 +6,7 @@ Ctrl-C, an error or Python's exit kills those that still run. A signal that kill
 import atexit
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -28,7 +29,7 @@ _exiting = threading.Event()  # Daemon threads still run for a while, and must s
 
 
 def _kill_compiler_of(thread: threading.Thread) -> None:
-    """The one that the thread waits for, and the programs which that has started."""
+    """Kills the compiler that the thread waits for, and its children."""
     if compiler := _compilers.get(thread):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(compiler.pid, signal.SIGKILL)
@@ -75,7 +76,13 @@ def run(command: Sequence[object], folder: Path, what: str) -> None:
         del _compilers[thread]
     if process.returncode:
         name = Path(arguments[0]).name
-        raise CompileError(f"{name} failed on {what} (status {process.returncode}):\n{output[:8000]}")
+        raise CompileError(f"{name} failed on {what} (status {process.returncode}):\n{_excerpt(output)}")
+
+
+def _excerpt(output: str) -> str:
+    """The part around the first error, which pages of warnings may come before."""
+    error = re.search(r"\berror *:", output)
+    return output[max(0, error.start() - 4000) if error else 0 :][:8000]
 
 
 def announce(message: str) -> None:
