@@ -89,10 +89,10 @@ class Launching:
         return buffer if is_whole and not isinstance(buffer.first_owner, Input) else None
 
     def _original_of(self, old: Value, may_overwrite: bool) -> Value | None:
-        """What a kernel might load from, to spare a copy: the launcher's own, or one that we would make."""
+        """The tensor that the kernel might load from in place of a copy, be that the launcher's or ours."""
         if old in self._originals:
             return self._originals[old]
-        # A gradient can come as a view. That serves only if nothing overwrites its base.
+        # A view, as a gradient may be, serves only if its base is an argument that is not mutated.
         is_stable = old.base is None or old.base.name in self._unmutated
         return old if is_stable and not may_overwrite else None
 
