@@ -13,6 +13,10 @@
 
 namespace tto {
 
+// A lazy tensor is negated, conjugated or zero by one of these keys alone, and not in its memory.
+constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Negative, c10::DispatchKey::Conjugate,
+                                         c10::DispatchKey::ZeroTensor});
+
 struct Number {
   explicit Number(Tokens& tokens) : value(tokens.next()) {}
   int64_t value;

@@ -13,8 +13,7 @@ class ExtensionCall {
       : frame_(frame), title_(frame.signature.title), name_(name), outputs_(outputs, frame.signature.num_outputs) {}
 
   void run(TtoTorchFunction* function, const TVMFFIAny* operands) {
-    const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
-                                                   c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    const auto plain = plain_dispatch();
     const c10::AutoGradMode without_gradient(false);
     std::vector<at::Tensor> results;
     {

@@ -72,12 +72,10 @@ class Leaves {
   c10::SmallVector<int64_t, 8> structure_;
 };
 
-// torch negates, conjugates and zeroes some tensors by a flag alone. It gives those their values before a kernel
-// runs, except in a list of optional tensors. This covers such lists, in which a backward gets its gradients.
+// torch gives lazy tensors their values before a kernel runs, except in a list of optional tensors. This covers such
+// lists, in which a backward gets its gradients.
 inline void resolve_lazy_tensors(const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
-  constexpr c10::DispatchKeySet kFlags({c10::DispatchKey::Negative, c10::DispatchKey::Conjugate,
-                                        c10::DispatchKey::ZeroTensor});
-  const auto is_lazy = [&](const c10::IValue& item) { return item.isTensor() && item.toTensor().key_set().has_any(kFlags); };
+  const auto is_lazy = [](const c10::IValue& item) { return item.isTensor() && item.toTensor().key_set().has_any(kLazyKeys); };
   c10::IValue* value = stack.data() + stack.size() - schema.arguments().size();
   for (const c10::Argument& parameter : schema.arguments()) {
     c10::IValue& list = *value++;

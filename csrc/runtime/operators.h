@@ -10,6 +10,15 @@ namespace tto {
 
 inline const char* (*renamed)(const char* name) = nullptr;  // see tto_start
 
+// While it lives, torch's operators run with no autocast and no autograd. Lazy tensors keep their meaning, though a
+// Python dispatch mode turns their keys off, and torch.compile runs each graph's first call under such a mode.
+inline c10::impl::ForceDispatchKeyGuard plain_dispatch() {
+  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  keys.excluded_ = (keys.excluded_ - kLazyKeys) | c10::autocast_dispatch_keyset |
+                   c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+  return {keys};
+}
+
 // Makes an operator's arguments from what abi.h's TtoArgument says.
 class Arguments {
  public:
@@ -135,8 +144,7 @@ inline at::Tensor take_tensor(c10::IValue& value) { return value.isNone() ? at::
 
 inline void call_operator(Frame& frame, const char* name, const char* overload,
                           c10::ArrayRef<TtoArgument> arguments, TtoResult* results, int num_results) {
-  const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
-                                                 c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const auto plain = plain_dispatch();
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(renamed ? renamed(name) : name, overload);
   const auto& formals = op.schema().arguments();
   torch::jit::Stack stack;

@@ -5,6 +5,7 @@ import torch
 from support import processes
 from support.traced import assert_same, of_tensors
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tvm_ops as tto
 from torch_tvm_ops.pytorch.traced.entry import compile_graph
@@ -54,6 +55,17 @@ def test_the_back_end_leaves_a_graph_that_takes_one_to_eager(device, function, l
     )
     with pytest.warns(UserWarning, match="conjugated or negated lazily; call resolve_conj"):
         assert_same(*(f(lazy(z.clone())) for f in (ours, function)), strides=False)
+
+
+def test_an_operator_that_makes_its_own_under_a_dispatch_mode(name, device):
+    def inverse(z):
+        return torch.linalg.pinv(z)
+
+    z = torch.eye(3, 4, device=device) + torch.randn(3, 4, dtype=torch.cfloat, device=device) / 8
+    with FlopCounterMode(display=False):
+        counted = of_tensors(name, inverse)(z)
+    for result in (counted, torch.compile(inverse, backend=compile_graph)(z)):
+        assert_same(result, inverse(z), strides=False)
 
 
 def test_the_first_call_of_a_process_with_a_strided_one_among_optional_tensors(tmp_path):
