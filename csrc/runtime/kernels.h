@@ -51,6 +51,7 @@ class Backend {
 
  private:
   static constexpr int64_t kQuietCopyBytes = 1 << 20;
+  static constexpr uint64_t kWrongDtypeBit = uint64_t{1} << 63;  // of Signature::warned
 
   void begin_mutation(Frame& frame) const {
     const std::vector<Operand>& operands = signature_.operands;
@@ -117,9 +118,16 @@ class Backend {
     if (variant.entry(&frame.call, operands.data(), operands.size(), &result)) raise(frame);
     if (result.type_index >= kTVMFFIStaticObjectBegin) TVMFFIObjectDecRef(result.v_obj);
     for (int i = signature_.num_arguments; i < signature_.num_arguments + signature_.num_outputs; ++i)
-      if (variant.supplies[i - signature_.num_arguments].value && !signature_.operands[i].dynamic &&
-          !frame.views[i].is_opaque)
+      if (frame.views[i].is_opaque) compare_dtype(frame.tensors[i].scalar_type(), frame.dtype(signature_.operands[i]));
+      else if (variant.supplies[i - signature_.num_arguments].value && !signature_.operands[i].dynamic)
         frame.tensors[i].unsafeGetTensorImpl()->set_sizes_contiguous(frame.full_shape(i));
+  }
+
+  // For a fault that frontends/traced/fakes.py does not know. The result is right unless the function cast it.
+  void compare_dtype(c10::ScalarType real, c10::ScalarType traced) const {
+    if (real == traced || signature_.warned.fetch_or(kWrongDtypeBit) & kWrongDtypeBit) return;
+    warn(c10::str(signature_.title, "\nan operator gave a result of ", real, ", where torch's fake tensors said ", traced,
+                  ". If the function casts it to ", traced, ", that was lost: cast outside the op."));
   }
 
   // Gives a trace's output, which the library wrote as a contiguous tensor, the strides that it has in eager.
@@ -187,7 +195,7 @@ class BackendKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const Op& op = *op_.load();
-    if (op.is_traced ? call_traced(op, handle, stack) : call(op, stack)) return;
+    if (op.is_traced ? call_traced(op, stack) : call(op, stack)) return;
     handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse3), stack);
   }
 
@@ -202,8 +210,7 @@ class BackendKernel final : public c10::OperatorKernel {
     return false;
   }
 
-  C10_NOINLINE static bool call_traced(const Op& op, const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
-    resolve_lazy_tensors(handle.schema(), *stack);
+  C10_NOINLINE static bool call_traced(const Op& op, torch::jit::Stack* stack) {
     Leaves leaves(*stack, op.num_arguments);
     for (Signature* signature = op.signatures; signature; signature = signature->next) {
       if (!signature->variants.load() || !leaves.may_fit(*signature)) continue;

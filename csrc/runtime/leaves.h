@@ -72,22 +72,6 @@ class Leaves {
   c10::SmallVector<int64_t, 8> structure_;
 };
 
-// torch gives lazy tensors their values before a kernel runs, except in a list of optional tensors. This covers such
-// lists, in which a backward gets its gradients.
-inline void resolve_lazy_tensors(const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
-  const auto is_lazy = [](const c10::IValue& item) { return item.isTensor() && item.toTensor().key_set().has_any(kLazyKeys); };
-  c10::IValue* value = stack.data() + stack.size() - schema.arguments().size();
-  for (const c10::Argument& parameter : schema.arguments()) {
-    c10::IValue& list = *value++;
-    if (!list.isList() || std::none_of(list.toListRef().begin(), list.toListRef().end(), is_lazy)) continue;
-    TORCH_CHECK(!parameter.alias_info(), schema.name(), ": argument '", parameter.name(),
-                "' is mutated, but holds a tensor that is lazily negated, conjugated or zero; clone it first");
-    c10::impl::GenericList resolved(list.toList().elementType());
-    for (const c10::IValue& item : list.toListRef()) resolved.push_back(is_lazy(item) ? item.toTensor().clone() : item);
-    list = std::move(resolved);
-  }
-}
-
 // The ops that serve a traced op's gradient have more arguments than a schema can, so they take one list for each
 // kind, (Tensor?[] tensors, SymInt[] ints, float[] floats), and return one. This replaces all of a stack.
 inline void call_packed(const c10::OperatorHandle& op, torch::jit::Stack& stack) {

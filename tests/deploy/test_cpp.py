@@ -103,6 +103,7 @@ def test_calls_and_their_errors(shim, bundle):
         y, ordered = ops.both(each, [w], step=2)
         assert torch.allclose(y, torch.nn.functional.rms_norm(x, (7,), w, 1e-5) + 2, atol=1e-5)
         assert ordered.equal(x.sort().values)
+    assert torch.allclose(ops.both(x._neg_view(), [w._neg_view()])[0], ops.both(-x, [-w])[0])
     ops.total((sums := torch.ones(7, 2))[:, 0], w)
     assert sums[:, 0].equal(w + 1) and sums[:, 1].eq(1).all()
     for call in (
@@ -110,6 +111,7 @@ def test_calls_and_their_errors(shim, bundle):
         lambda: ops.total(w.double(), w.double()),
         lambda: ops.both(x, [w, w]),
         lambda: ops.norm(x.to("meta"), w.to("meta")),
+        lambda: ops.total(w.clone()._neg_view(), w),
         lambda: ops.norm(x, w.requires_grad_()),
     ):
         try:
@@ -117,7 +119,7 @@ def test_calls_and_their_errors(shim, bundle):
         except RuntimeError as error:
             print(str(error).replace("\\n", " / "))
     """
-    wrong, missing, untraced, meta, gradient = processes.run_with_torch_alone(code).splitlines()
+    wrong, missing, untraced, meta, lazy, gradient = processes.run_with_torch_alone(code).splitlines()
     assert wrong == (
         "in_cpp::norm(x: float32[n, d], w: float32[d]) -> float32[n, d] / "
         "the arguments do not fit: x = float32[5, 7] on cpu, w = float32[3] on cpu"
@@ -127,6 +129,7 @@ def test_calls_and_their_errors(shim, bundle):
         "more = [float32[7] on cpu, float32[7] on cpu], step = 1. It takes: (x: float32[x_0, x_1]" in untraced
     )
     assert "on CUDA and on the CPU, but got x = float32[5, 7] on meta" in meta
+    assert "'total' is mutated, but it is negated, conjugated or zero lazily" in lazy
     assert gradient.startswith("in_cpp::norm has no gradient in C++")
 
 

@@ -16,6 +16,7 @@ import torch
 from torch_tvm_ops.builder import locate, locks, runtime
 from torch_tvm_ops.builder.recipe import NoGradient, Recipe
 from torch_tvm_ops.builder.variant import Variant
+from torch_tvm_ops.errors import CallError
 from torch_tvm_ops.spec.binding import Binding, complete
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.fingerprint import digest, following_imports
@@ -117,6 +118,24 @@ class Definition(Declaration):
 
     def call_with_gradient(self, *args: Any) -> Any:
         return self.gradient.dispatch(args)
+
+    def with_lazy_tensors(self, *args: Any) -> Any:
+        """Calls the op with plain copies. torch's own fallback skips lists of optional tensors, in which a
+        backward gets its gradients, and corrupts memory if an op does not return what it mutates."""
+
+        def plain(parameter: Argument, value: Any) -> Any:
+            if isinstance(value, list):
+                return [plain(parameter, item) for item in value]
+            if not isinstance(value, torch.Tensor) or not internals.is_lazy(value):
+                return value
+            if parameter.name in self.schema.mutates:
+                raise CallError(
+                    f"{self.name}: argument {parameter.name!r} is mutated, but it is negated, conjugated or "
+                    "zero lazily; clone it first"
+                )
+            return value.clone()
+
+        return self.schema.call(self.overload, [*map(plain, self.schema.parameters, args)])
 
     def fake(self, *args: Any) -> Any:
         self._was_traced = True

@@ -81,6 +81,8 @@ class Registration:
         library = self._kernels = self._library()
         library.impl(self._short_name, self._kernel("prepare_and_call"), "CompositeExplicitAutograd")
         library.impl(self._short_name, self._kernel("call_with_gradient"), "Autograd")
+        for key in ("Negative", "Conjugate", "ZeroTensor"):
+            library.impl(self._short_name, self._kernel("with_lazy_tensors"), key)
         torch.library.register_fake(self._name, self._kernel("fake"), lib=library)
         torch.library.register_vmap(self._name, lambda *a, **k: self.current.vmap(*a, **k), lib=library)
         if runtime.is_loaded():

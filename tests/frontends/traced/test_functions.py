@@ -380,18 +380,6 @@ def test_a_gradient_counts_the_distinct_indices_of_each_call(name, device):
         )
 
 
-@pytest.mark.parametrize("dim", [None, 0])
-@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive], ids=["all", "consecutive"])
-def test_the_indices_and_counts_of_unique_are_integers(name, device, unique, dim):
-    def function(x):
-        values, indices, counts = unique(x, return_inverse=True, return_counts=True, dim=dim)
-        return values[indices], counts.float(), counts * 2, unique(x, dim=dim)
-
-    op = of_tensors(name, function)
-    for rows in (5, 9):
-        assert_like_eager(op, function, torch.randint(2, (rows, 2), device=device).float())
-
-
 def test_a_shape_that_torch_found_by_running_on_zeros_is_checked(name, monkeypatch):
     monkeypatch.delitem(decompositions.table(), torch.ops.aten._unique.default)
     op = of_tensors(name, lambda x: torch.ones_like(torch._unique(x)[0]).sum())

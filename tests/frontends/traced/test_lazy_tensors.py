@@ -96,11 +96,23 @@ def test_an_argument_alone_and_among_optional_tensors(name, device, lazy, needs_
             assert_same(*(torch.autograd.grad(y.sum(), (x, other)) for y in results), strides=False)
 
 
-def test_one_among_optional_tensors_cannot_be_mutated(name):
-    def function(tensors: list[Tensor | None]) -> None:
-        tensors[0].add_(1)
+def accumulate(y: Tensor, x: Tensor) -> None:
+    x.add_(y)
 
-    op, x = tto.torch_op(name, function, mutates_args=["tensors"]), torch.ones(3)
-    with pytest.raises(RuntimeError, match="'tensors' is mutated, but holds a tensor that is lazily negated"):
-        op([x._neg_view(), None])
-    assert x.tolist() == [1, 1, 1]
+
+def accumulate_and_double(y: Tensor, x: Tensor) -> Tensor:
+    return x.add_(y) * 2
+
+
+def accumulate_in_a_list(y: Tensor, x: list[Tensor | None]) -> None:
+    x[0].add_(y)
+
+
+@pytest.mark.parametrize("lazy", LAZY.values(), ids=LAZY)
+@pytest.mark.parametrize("function", [accumulate, accumulate_and_double, accumulate_in_a_list])
+def test_one_cannot_be_mutated(name, function, lazy):
+    op, y, x = tto.torch_op(name, function, mutates_args=["x"]), torch.ones(3), lazy(torch.ones(3))
+    before = x.clone()
+    with pytest.raises(tto.CallError, match="'x' is mutated, but it is negated, conjugated or zero lazily"):
+        op(y, [x, None] if function is accumulate_in_a_list else x)
+    assert x.clone().equal(before)

@@ -45,12 +45,19 @@ def table() -> dict[Any, Callable[..., Any]]:
     names = (_ELEMENTWISE + _LOSSES + _REDUCTIONS + _MOVES).split()
     packets = [getattr(aten, name) for name in names if hasattr(aten, name)]
     found = get_decompositions(packets) | FOR_GRADIENTS
+    for loss in (aten.huber_loss.default, aten.soft_margin_loss.default):
+        found[loss] = functools.partial(_in_the_inputs_dtype, found[loss])
     for name in _FOR_EACH.split():
         packet = getattr(aten, f"_foreach_{name}")
         for overload in packet.overloads():
             if not overload.endswith("out") and not (name.startswith("addc") and overload == "Tensor"):
                 found[getattr(packet, overload)] = functools.partial(_for_each, name)
     return found
+
+
+def _in_the_inputs_dtype(loss: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any) -> torch.Tensor:
+    """As in eager. torch's decomposition promotes to the target's."""
+    return loss(x, *args).to(x.dtype)
 
 
 def _for_each(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:

@@ -14,11 +14,9 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from . import fakes
 from .formulas import hint
 from .refusals import users_line
-
-aten = torch.ops.aten
-_UNIQUE = {aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default}
 
 
 @dataclass(frozen=True)
@@ -44,28 +42,13 @@ class _Guards(list[Any]):
         self.lines[guard.expr] = users_line()
 
 
-def _fake_mode(shape_env: ShapeEnv) -> FakeTensorMode:
-    """In torch 2.11, the fake indices and counts of `unique` have its argument's dtype. Here they are int64.
-    A subclass would not do, as higher-order operators find their rules by a mode's exact type."""
-    mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
-
-    def dispatch(func: Any, *args: Any, **kwargs: Any) -> Any:
-        results: Any = FakeTensorMode.dispatch(mode, func, *args, **kwargs)
-        if func not in _UNIQUE:
-            return results
-        with mode:
-            return results[0], *(x.new_empty(x.shape, dtype=torch.int64) for x in results[1:])
-
-    vars(mode)["dispatch"] = dispatch
-    return mode
-
-
 class StandIns:
     def __init__(self, examples: dict[str, Any], pinned: Collection[str]) -> None:
         """`examples` has an Example or a number for each leaf. The `pinned` ones get no symbols."""
         self.shape_env = ShapeEnv(duck_shape=False)
         self.guards = self.shape_env.guards = _Guards()
-        self.mode = _fake_mode(self.shape_env)
+        self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        fakes.correct(self.mode)
         self.examples = examples
         self.addresses: dict[str, int] = {}  # the misalignments that the function has asked for
         self._sources = (ConstantSource(f"source{n}") for n in itertools.count())

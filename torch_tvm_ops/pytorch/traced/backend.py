@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
 from torch_tvm_ops.builder import garbage, runtime, tvm_patches
 from torch_tvm_ops.errors import DefinitionError
-from torch_tvm_ops.frontends.traced import decompositions
+from torch_tvm_ops.frontends.traced import decompositions, fakes
 from torch_tvm_ops.frontends.traced.formulas import NoFormula
 from torch_tvm_ops.frontends.traced.function import Settings
 from torch_tvm_ops.frontends.traced.refusals import Refused
@@ -36,6 +37,8 @@ def compile_graph(
         raise DefinitionError(f"the tvm_ops back end does not take {refused}; its one option is fast_math")
     runtime.start_building()  # entry.py has, unless a program gave torch this function and not the name.
     tvm_patches.start_reading_symbols()
+    if fake_mode := detect_fake_mode(examples):  # the one that AOTAutograd will trace in
+        fakes.correct(fake_mode)
     layers = Layers(settings)
     if torch._functorch.config.activation_memory_budget == 1:  # A lower one is for the graph as a whole.
         repetition.fold(module, layers.function_of)

@@ -96,15 +96,6 @@ class TracedCall:
                     leaves[name] = leaves[name].clone(memory_format=torch.contiguous_format)
         return self.leaves.rebuilder()(list(leaves.values()))
 
-    def with_lazy_tensors_resolved(self) -> list[Any]:
-        """The arguments, with a copy of each lazy tensor that is not mutated. csrc/runtime/leaves.h will make
-        such copies, whose strides may differ, so the trace must be of them."""
-        leaves = dict(self.leaves.given)
-        for name, x in self.leaves.tensors.items():
-            if internals.is_lazy(x) and self.leaves.parameters[name] not in self.schema.mutates:
-                leaves[name] = x.clone()
-        return self.leaves.rebuilder()(list(leaves.values()))
-
     def match_own(self, signature: Signature) -> Binding:
         """For the signature that was traced from this call."""
         if (binding := self.match(signature)) is None:

@@ -118,7 +118,7 @@ class TracedDefinition(Definition):
         return next((dense for s in signatures if self.call(dense := call.densified(s)).match(s)), args)
 
     def prepare_and_call(self, *args: Any) -> Any:
-        return super().prepare_and_call(*self._adapted(self.call(args).with_lazy_tensors_resolved()))
+        return super().prepare_and_call(*self._adapted(args))
 
     def call_with_gradient(self, *args: Any) -> Any:
         sharding.register(self)
