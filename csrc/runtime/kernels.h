@@ -51,7 +51,7 @@ class Backend {
 
  private:
   static constexpr int64_t kQuietCopyBytes = 1 << 20;
-  static constexpr uint64_t kWrongDtypeBit = uint64_t{1} << 63;  // of Signature::warned
+  static constexpr uint64_t kWrongDtypeBit = uint64_t{1} << 63;  // of Signature::warned; an op with outputs has under 64 arguments
 
   void begin_mutation(Frame& frame) const {
     const std::vector<Operand>& operands = signature_.operands;
@@ -127,7 +127,7 @@ class Backend {
   void compare_dtype(c10::ScalarType real, c10::ScalarType traced) const {
     if (real == traced || signature_.warned.fetch_or(kWrongDtypeBit) & kWrongDtypeBit) return;
     warn(c10::str(signature_.title, "\nan operator gave a result of ", real, ", where torch's fake tensors said ", traced,
-                  ". If the function casts it to ", traced, ", that was lost: cast outside the op."));
+                  ". If the function casts it to ", traced, ", that was lost: cast the result afterwards."));
   }
 
   // Gives a trace's output, which the library wrote as a contiguous tensor, the strides that it has in eager.

@@ -13,7 +13,7 @@ inline c10::IValue plain(const c10::FunctionSchema& schema, const c10::Argument&
   }
   if (!value.isTensor() || !value.toTensor().key_set().has_any(kLazyKeys)) return value;
   TORCH_CHECK(!parameter.alias_info(), schema.name(), ": argument '", parameter.name(),
-              "' is mutated, but it is negated, conjugated or zero lazily; clone it first");
+              "' is mutated, but it is negated, conjugated or zero lazily; pass a clone, and copy that back");
   return value.toTensor().clone();
 }
 

@@ -19,7 +19,7 @@ from . import cache, locate, process
 LIBRARY = "runtime.so"
 _CORE = ["runtime", "dispatch", "autograd", "start"]
 _WHAT = "the C++ runtime"
-# Only after such an error is a runtime without its node cached. Lack of memory or disk may pass.
+# Only such an error caches a runtime that lacks its node. A shortage of memory or disk may pass.
 _ERROR_IN_THE_CODE = re.compile(r":\d+:\d+: (error: |fatal error: .*(No such file|not found))")
 
 

@@ -131,7 +131,7 @@ class Definition(Declaration):
             if parameter.name in self.schema.mutates:
                 raise CallError(
                     f"{self.name}: argument {parameter.name!r} is mutated, but it is negated, conjugated or "
-                    "zero lazily; clone it first"
+                    "zero lazily; pass a clone, and copy that back"
                 )
             return value.clone()
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import processes
-from support.traced import assert_same, of_tensors
+from support.traced import assert_like_eager, assert_same, of_tensors
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -38,23 +38,30 @@ def test_a_conjugated_gradient(name, device):
         assert_same(*(torch.autograd.grad(f(x), x, seed) for f in (op, square)))
 
 
+@pytest.mark.filterwarnings("error:the tvm_ops back end")
 @pytest.mark.parametrize(
     ("function", "lazy"),
     [
-        (lambda z: z.conj() * z, torch.conj),
-        (lambda z: z.imag * 2, torch.conj),
-        (lambda z: z.mul_(2j).abs(), torch.conj),
+        (lambda z: (z.conj() * z, z.imag * 2, z.T), torch.conj),
+        (lambda z: z * z.real, lambda z: z.conj()._neg_view()),
         (lambda x: x.as_strided((2,), (2,)) * 2, lambda z: z.conj().imag),
+        (lambda z: z * z.exp(), torch.clone),
     ],
-    ids=["conjugated again", "imaginary part", "mutated", "by its strides"],
+    ids=["conjugated", "both", "negated", "saved for the backward"],
 )
-def test_the_back_end_leaves_a_graph_that_takes_one_to_eager(device, function, lazy):
-    ours, z = (
-        torch.compile(function, backend=compile_graph),
-        torch.randn(5, dtype=torch.cfloat, device=device),
-    )
-    with pytest.warns(UserWarning, match="conjugated or negated lazily; call resolve_conj"):
-        assert_same(*(f(lazy(z.clone())) for f in (ours, function)), strides=False)
+def test_an_input_of_the_back_end(device, function, lazy):
+    ours = torch.compile(function, backend=compile_graph)
+    z = torch.randn(2, 3, dtype=torch.cfloat, device=device, requires_grad=True)
+    assert_like_eager(lambda z: ours(lazy(z)), lambda z: function(lazy(z)), z)
+
+
+def test_the_back_end_leaves_the_mutation_of_one_to_eager():
+    def function(z):
+        return z.mul_(2j).abs(), z
+
+    ours, z = torch.compile(function, backend=compile_graph), torch.randn(5, dtype=torch.cfloat)
+    with pytest.warns(UserWarning, match="mutates a tensor that is conjugated or negated lazily"):
+        assert_same(*(f(z.clone().conj()) for f in (ours, function)))
 
 
 def test_an_operator_that_makes_its_own_under_a_dispatch_mode(name, device):

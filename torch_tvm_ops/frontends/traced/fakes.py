@@ -1,7 +1,7 @@
 """Corrects the fake results that torch gets wrong.
 
 A trace believes them. With a wrong dtype, it drops a cast that is needed, or refuses the real result.
-Each correction gives what eager gives, and so does no harm in a release that has mended the fault.
+A correction does no harm in a release that has mended the fault. test_fakes.py shows which are still needed.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,7 @@ def correct(mode: FakeTensorMode) -> None:
 
     def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.unique_consecutive.default and len(args) > 3 and args[3] is not None:
+            # A negative `dim` would give the result another rank.
             args = (*args[:3], torch._prims_common.canonicalize_dim(args[0].dim(), args[3]))
         results = FakeTensorMode.dispatch(mode, func, types, args, kwargs or {})
         if func not in _TRUE_DTYPES:
@@ -37,10 +38,12 @@ def correct(mode: FakeTensorMode) -> None:
 
 
 def _unique(*_: Any) -> _Dtypes:
+    """torch 2.11 gives the indices and counts the argument's dtype."""
     return {1: torch.int64, 2: torch.int64}
 
 
 def _bincount(indices: torch.Tensor, weights: torch.Tensor | None = None, *_: Any) -> _Dtypes:
+    """With no indices, eager gives int64. A number that comes from data is taken not to be 0."""
     if weights is None or guard_or_false(indices.numel() == 0):
         return {0: torch.int64}
     return {0: torch.float32 if weights.dtype == torch.float32 else torch.float64}

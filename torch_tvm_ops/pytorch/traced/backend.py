@@ -37,7 +37,7 @@ def compile_graph(
         raise DefinitionError(f"the tvm_ops back end does not take {refused}; its one option is fast_math")
     runtime.start_building()  # entry.py has, unless a program gave torch this function and not the name.
     tvm_patches.start_reading_symbols()
-    if fake_mode := detect_fake_mode(examples):  # the one that AOTAutograd will trace in
+    if fake_mode := detect_fake_mode(examples):  # torch's own, which serves this one compilation
         fakes.correct(fake_mode)
     layers = Layers(settings)
     if torch._functorch.config.activation_memory_budget == 1:  # A lower one is for the graph as a whole.

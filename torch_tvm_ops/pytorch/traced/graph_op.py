@@ -20,7 +20,7 @@ from torch_tvm_ops.frontends.traced.header import Header
 from torch_tvm_ops.frontends.traced.recipe import member_of
 from torch_tvm_ops.frontends.traced.refusals import Refused
 from torch_tvm_ops.frontends.traced.steps import Steps, is_view
-from torch_tvm_ops.pytorch import internals, registration
+from torch_tvm_ops.pytorch import registration
 from torch_tvm_ops.pytorch.op import Op
 from torch_tvm_ops.spec.case import Case
 from torch_tvm_ops.spec.schema import Argument, TensorKind
@@ -32,6 +32,7 @@ from .definition import TracedDefinition
 aten = torch.ops.aten
 _MUTATED = Argument("mutated", TensorKind(strided=True, is_list=True))
 _MUTATING = replace(PACKED, parameters=(*PACKED.parameters, _MUTATED), mutates=("mutated",))
+_TOGGLES = ((torch.Tensor.is_conj, aten._conj.default), (torch.Tensor.is_neg, aten._neg_view.default))
 _numbers = itertools.count()
 
 
@@ -63,12 +64,30 @@ def _take_out_effects(module: GraphModule) -> set[Node]:
     return tokens
 
 
+def _plain_input(placeholder: Node, is_mutated: bool) -> Node:
+    """A graph counts on the flags of a tensor that is conjugated or negated lazily, but an op would get a
+    copy with none. This gives a view with the flags off, for the op, and has the graph turn them on again."""
+    fake, graph = placeholder.meta.get("val"), placeholder.graph
+    toggles = [toggle for is_on, toggle in _TOGGLES if isinstance(fake, torch.Tensor) and is_on(fake)]
+    if not toggles:
+        return placeholder
+    if is_mutated:
+        raise Refused("it mutates a tensor that is conjugated or negated lazily, as by conj()")
+    users, views = set(placeholder.users), [placeholder]
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for toggle in toggles * 2:
+            views.append(graph.call_function(toggle, (source := views[-1],)))
+            views[-1].meta["val"] = toggle(source.meta["val"])
+    placeholder.replace_all_uses_with(views[-1], users.__contains__)
+    return views[len(toggles)]
+
+
 class _Splitter:
     """An op returns only tensors that share no memory. So a few lines of Python stay around it, to pass on
     arguments, to make views, and to turn tensors back into numbers."""
 
     def __init__(self, module: GraphModule, tokens: set[Node]) -> None:
-        self._module, self._returned = module, list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        self._module = module
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._outer = Graph()
         self._known: dict[Node, Any] = {
@@ -85,12 +104,7 @@ class _Splitter:
                 continue
             value = node.meta.get("val")
             if isinstance(value, torch.Tensor):
-                if internals.is_lazy(value):  # The op would get a plain copy, which the graph is not for.
-                    raise Refused(
-                        "it takes a tensor that is conjugated or negated lazily; "
-                        "call resolve_conj() and resolve_neg() on it first"
-                    )
-                (mutated if node in written else tensors).append(node)
+                (mutated if node in written else tensors).append(_plain_input(node, node in written))
             elif isinstance(value, torch.SymInt | torch.SymFloat | int | float):
                 (ints if isinstance(value, torch.SymInt | int) else floats).append(node)
             elif node.users:
@@ -99,8 +113,9 @@ class _Splitter:
         self._schema = _MUTATING if mutated else PACKED
         self._lists = lists[: len(self._schema.parameters)]
         self._call = self._outer.call_function(
-            operator.call, tuple([self._known[n] for n in part] for part in self._lists)
+            operator.call, tuple([*map(self._argument, part)] for part in self._lists)
         )
+        self._returned = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
         self._outputs: list[Node] = []
         roots = Counter(_root(node) for node in self._returned if isinstance(node, Node))
         self._shared = {root for root, count in roots.items() if count > 1}
@@ -111,6 +126,10 @@ class _Splitter:
         self._call.target = self._op(inner, settings).overload
         weakref.finalize(module := GraphModule({}, self._outer), inner.clear)
         return module
+
+    def _argument(self, node: Node) -> Any:
+        """A placeholder, or a view of one."""
+        return self._known[node] if node in self._known else self._outer.node_copy(node, self._argument)
 
     def _resolve(self, node: Node) -> Any:
         if node not in self._known:
@@ -131,9 +150,11 @@ class _Splitter:
         """It takes the op's leaves in order, and gives its outputs."""
         graph, copies = Graph(), dict[Node, Node]()
         for node in itertools.chain(*self._lists):
-            copies[node] = graph.node_copy(node)
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta = dict(node.meta)
+        outside = {*copies, *(source for node in copies for source in node.all_input_nodes)}
         for node in self._module.graph.nodes:
-            if node.op not in ("placeholder", "output"):
+            if node.op not in ("placeholder", "output") and node not in outside:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([_as_tensor(graph, copies[node]) for node in self._outputs])
         return GraphModule(self._module, graph)

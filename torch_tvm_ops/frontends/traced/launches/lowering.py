@@ -89,7 +89,7 @@ class Launching:
         return buffer if is_whole and not isinstance(buffer.first_owner, Input) else None
 
     def _original_of(self, old: Value, may_overwrite: bool) -> Value | None:
-        """The tensor that the kernel might load from in place of a copy, be that the launcher's or ours."""
+        """The tensor that the kernel might load from in place of a copy, the launcher's or our own."""
         if old in self._originals:
             return self._originals[old]
         # A view, as a gradient may be, serves only if its base is an argument that is not mutated.
