@@ -297,3 +297,12 @@ def test_the_back_end_names_what_it_does_not_take():
             lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), backend=compile_graph
         )
         assert_same(choose(x), x.sin())
+
+
+def test_the_back_end_refuses_to_train_an_lstm_that_would_lack_its_workspace():
+    lstm = torch.nn.LSTM(4, 4)
+    with (
+        torch._dynamo.config.patch(allow_rnn=True),
+        pytest.raises(RuntimeError, match=r"leave .*allow_rnn off"),
+    ):
+        torch.compile(lambda x: lstm(x)[0], backend=compile_graph)(torch.randn(3, 2, 4))

@@ -7,10 +7,15 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torch_tvm_ops.frontends.traced.refusals import Refused
+
 _EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
 
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    if joint.graph.find_nodes(op="call_function", target=torch.ops.aten.mkldnn_rnn_layer_backward.default):
+        # With grad mode off, as a compiled forward runs, it makes no workspace, and its backward would crash.
+        raise Refused("a compiled LSTM cannot train on the CPU; leave torch._dynamo.config.allow_rnn off")
     _put_generator_states_on_the_cpu(joint)
     if torch._functorch.config.activation_memory_budget < 1:
         _save_draws(joint)
