@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -137,7 +138,7 @@ def test_the_runtime_does_without_its_node_only_if_that_cannot_compile(
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("TORCH_TVM_OPS_CACHE_DIR", str(tmp_path / "cache"))
-    with contextlib.nullcontext() if is_kept else pytest.raises(tto.CompileError, match="fatal error"):
+    with contextlib.nullcontext() if is_kept else pytest.raises(tto.CompileError, match=re.escape(output)):
         runtime_build.whole()
     assert runtime_build.is_built() == is_kept
 

@@ -123,10 +123,8 @@ class Definition(Declaration):
         """Calls the op with plain copies. torch's own fallback skips lists of optional tensors, in which a
         backward gets its gradients, and corrupts memory if an op does not return what it mutates."""
 
-        def plain(parameter: Argument, value: Any) -> Any:
-            if isinstance(value, list):
-                return [plain(parameter, item) for item in value]
-            if not isinstance(value, torch.Tensor) or not internals.is_lazy(value):
+        def plain(parameter: Argument, value: torch.Tensor) -> torch.Tensor:
+            if not internals.is_lazy(value):
                 return value
             if parameter.name in self.schema.mutates:
                 raise CallError(
@@ -135,7 +133,7 @@ class Definition(Declaration):
                 )
             return value.clone()
 
-        return self.schema.call(self.overload, [*map(plain, self.schema.parameters, args)])
+        return self._call_converted(plain, args)
 
     def fake(self, *args: Any) -> Any:
         self._was_traced = True
@@ -166,14 +164,24 @@ class Definition(Declaration):
         return batching.vmap(self, info.batch_size, in_dims, args)
 
     def autocast(self, *args: Any) -> Any:
-        def cast(parameter: Argument, value: Any) -> Any:
-            if isinstance(value, list):
-                return [cast(parameter, item) for item in value]
-            if not isinstance(value, torch.Tensor) or parameter.name in self.schema.mutates:
+        def cast(parameter: Argument, value: torch.Tensor) -> torch.Tensor:
+            if parameter.name in self.schema.mutates:
                 return value
             dtype = self.autocast_dtypes.get(value.device.type)
             is_eligible = value.is_floating_point() and value.dtype != torch.float64
             return value.to(dtype) if dtype and is_eligible else value
 
         with internals.without_autocast():
-            return self.schema.call(self.overload, [*map(cast, self.schema.parameters, args)])
+            return self._call_converted(cast, args)
+
+    def _call_converted(
+        self, convert: Callable[[Argument, torch.Tensor], torch.Tensor], args: Sequence[Any]
+    ) -> Any:
+        """Calls the op with each tensor converted, those in lists too."""
+
+        def converted(parameter: Argument, value: Any) -> Any:
+            if isinstance(value, list):
+                return [converted(parameter, item) for item in value]
+            return convert(parameter, value) if isinstance(value, torch.Tensor) else value
+
+        return self.schema.call(self.overload, [*map(converted, self.schema.parameters, args)])

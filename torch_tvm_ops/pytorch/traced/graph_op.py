@@ -67,8 +67,8 @@ def _take_out_effects(module: GraphModule) -> set[Node]:
 def _plain_input(placeholder: Node, is_mutated: bool) -> Node:
     """A graph counts on the flags of a tensor that is conjugated or negated lazily, but an op would get a
     copy with none. This gives a view with the flags off, for the op, and has the graph turn them on again."""
-    fake, graph = placeholder.meta.get("val"), placeholder.graph
-    toggles = [toggle for is_on, toggle in _TOGGLES if isinstance(fake, torch.Tensor) and is_on(fake)]
+    fake, graph = placeholder.meta["val"], placeholder.graph
+    toggles = [toggle for is_on, toggle in _TOGGLES if is_on(fake)]
     if not toggles:
         return placeholder
     if is_mutated:
