@@ -1,7 +1,7 @@
 """Corrects the fake results that torch gets wrong.
 
 A trace believes them. With a wrong dtype, it drops a cast that is needed, or refuses the real result.
-A correction does no harm in a release that has mended the fault. test_fakes.py shows which are still needed.
+A correction does no harm in a release that has mended the fault.
 """
 
 from collections.abc import Callable
