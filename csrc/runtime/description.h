@@ -167,7 +167,8 @@ struct Signature {
   int num_sms_slot;  // in the call's values, or -1
   std::vector<Trait> traits;
   bool mutates = false;
-  std::atomic<uint64_t> warned{0};  // a bit for each argument whose copy has been reported, and kWrongDtypeBit
+  std::atomic<uint64_t> reported_copies{0};  // a bit for each argument
+  std::atomic<bool> reported_dtype{false};
   std::atomic<Variant*> variants{nullptr};
   std::atomic<const DerivedGradient*> gradients{nullptr};
   std::atomic<Signature*> next{nullptr};

@@ -51,7 +51,6 @@ class Backend {
 
  private:
   static constexpr int64_t kQuietCopyBytes = 1 << 20;
-  static constexpr uint64_t kWrongDtypeBit = uint64_t{1} << 63;  // of Signature::warned; an op with outputs has under 64 arguments
 
   void begin_mutation(Frame& frame) const {
     const std::vector<Operand>& operands = signature_.operands;
@@ -85,7 +84,7 @@ class Backend {
       if (!tensor.defined() || signature_.operands[i].strided) continue;
       if (tensor.is_contiguous() && is_aligned(tensor)) continue;
       const uint64_t bit = uint64_t{1} << i;
-      if (tensor.nbytes() > kQuietCopyBytes && !(signature_.warned.fetch_or(bit) & bit))
+      if (tensor.nbytes() > kQuietCopyBytes && !(signature_.reported_copies.fetch_or(bit) & bit))
         warn(c10::str(signature_.title, "\nargument '", signature_.operands[i].name, "' (", tensor.nbytes(),
                       " bytes) is copied on each call like this one, because it is not contiguous and aligned ",
                       "to 16 bytes. Declare it strided[...] to pass it as it lies."));
@@ -125,7 +124,7 @@ class Backend {
 
   // For a fault that frontends/traced/fakes.py does not know. The result is right unless the function cast it.
   void compare_dtype(c10::ScalarType real, c10::ScalarType traced) const {
-    if (real == traced || signature_.warned.fetch_or(kWrongDtypeBit) & kWrongDtypeBit) return;
+    if (real == traced || signature_.reported_dtype.exchange(true)) return;
     warn(c10::str(signature_.title, "\nan operator gave a result of ", real, ", where torch's fake tensors said ", traced,
                   ". If the function casts it to ", traced, ", that was lost: cast the result afterwards."));
   }

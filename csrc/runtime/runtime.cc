@@ -23,7 +23,7 @@ void* tto_describe(tto::Op* op, const char* description, const char* title, int 
     auto signature = std::make_unique<tto::Signature>(tokens, title);
     TORCH_CHECK(op->is_traced ? signature->is_traced : signature->num_arguments == op->num_arguments, title,
                 " does not fit the op's schema");
-    signature->warned = quiet ? ~uint64_t{0} : 0;
+    signature->reported_copies = quiet ? ~uint64_t{0} : 0;
     op->add(signature.get());
     return signature.release();
   });

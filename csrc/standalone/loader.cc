@@ -105,7 +105,7 @@ class Loader {
     library->impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, std::move(refusal)));
     library->impl(name.c_str(), torch::dispatch(c10::DispatchKey::AutogradPrivateUse3,
                                                 torch::CppFunction::makeFromBoxedFunction<refuse_gradient>()));
-    for (const auto key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate, c10::DispatchKey::ZeroTensor})
+    for (const c10::DispatchKey key : kLazyKeys)
       library->impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<with_lazy_tensors>()));
     call<void>("tto_register", op, space.c_str(), name.c_str());
   }

@@ -70,14 +70,33 @@ def test_results_that_have_their_first_arguments_dtype(native):
     assert_same(native(function)(x, y), function(x, y), atol=0.01, rtol=0.02)
 
 
-def test_a_fault_that_is_not_corrected_is_reported(name):
+@pytest.fixture
+def wide(name):
+    """An operator whose fake result has the wrong dtype."""
+
     @torch.library.custom_op(f"fakes::{name.rpartition('::')[2]}", mutates_args=())
     def wide(x: torch.Tensor) -> torch.Tensor:
         return x.double()
 
     wide.register_fake(torch.empty_like)
+    return wide
+
+
+def test_a_fault_that_is_not_corrected_is_reported(name, wide):
     x = torch.randn(3)
     with pytest.warns(UserWarning, match="result of Double, where torch's fake tensors said Float"):
         assert_same(of_tensors(name, wide)(x), x.double())
     with pytest.raises(RuntimeError, match=r"returned Double\[3\], but the function declares Float"):
         of_tensors(name, lambda x: wide(x) * 2)(x)
+
+
+def test_such_a_fault_is_reported_in_a_backward_too(name, wide):
+    class Copy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: wide(gradient))
+
+    x, gradient = torch.randn(3, requires_grad=True), torch.randn(3)
+    (y,) = of_tensors(name, Copy.apply)(x)
+    with pytest.warns(UserWarning, match="result of Double, where torch's fake tensors said Float"):
+        y.backward(gradient)
+    assert_same(x.grad, gradient)
