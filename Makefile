@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
+INSTALLER ?= $(BIN)/pip
 
 .PHONY: demo test lint
 
@@ -18,11 +19,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 .venv/.base: pyproject.toml setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(INSTALLER) install --quiet '$(TORCH)' --editable .
 	touch $@
 
 .venv/.dev: pyproject.toml setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[cute,triton,dev]'
+	$(INSTALLER) install --quiet '$(TORCH)' --editable '.[cute,triton,dev]'
 	touch .venv/.base $@
 
 $(BIN)/pip:

@@ -33,6 +33,7 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("TORCH_TVM_OPS_VERIFY", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Else NumPy's threads spin in every new process.
     # Else each process that compiles first tries every vector extension, in a new Python for each.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 

@@ -65,7 +65,7 @@ def test_kernels_run_on_a_small_stack(tmp_path):
     thread.join()
     print(torch.equal(*results, expected))
     """
-    assert processes.run(code, tmp_path) == "True"
+    assert processes.run_preloaded(code, tmp_path) == "True"
 
 
 def test_no_access_leaves_a_tensor(name, tmp_path):
@@ -84,7 +84,7 @@ def test_no_access_leaves_a_tensor(name, tmp_path):
         assert_like_eager(op, many_patterns, x.view(12, 21), atol=1e-4, rtol=1e-4)
     print("done")
     """
-    assert processes.run(code, tmp_path) == "done"
+    assert processes.run_preloaded(code, tmp_path) == "done"
 
 
 def test_long_sums_are_accurate_and_the_same_with_any_number_of_threads(name, threads):

@@ -21,9 +21,8 @@ def test_examples(page, device, tmp_path):
     for module in ("cutlass", "triton", "liger_kernel"):
         if re.search(rf"^(import|from) {module}", code, re.MULTILINE):
             pytest.importorskip(module)
-    assert processes.run(f"import os\nos.chdir({str(tmp_path)!r})\n{code}\nprint('done')", tmp_path).endswith(
-        "done"
-    )
+    run = processes.run if page.name == "README.md" else processes.run_preloaded  # One starts from nothing.
+    assert run(f"import os\nos.chdir({str(tmp_path)!r})\n{code}\nprint('done')", tmp_path).endswith("done")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -44,7 +43,7 @@ def test_the_demo(tmp_path, has_gpu):
     demo.ORDINARY = {"GELU": demo.ORDINARY["GELU"]}  # Inductor takes seconds for each.
     demo.main()
     """
-    output = processes.run(code, tmp_path)
+    output = processes.run_preloaded(code, tmp_path)
     assert f"on {'cuda' if has_gpu else 'cpu'}" in output and "per call" in output
     assert ("Inductor" in output) != has_gpu
 

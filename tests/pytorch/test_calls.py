@@ -148,7 +148,7 @@ def test_another_modules_name_is_refused_and_the_built_in_gives_way(name, tmp_pa
     x = torch.full((1,), 3.0)
     print(torch.ops.tvm.vector_add(x, x).item(), tto.tvm_op("vector_add", languages.square)(x).item())
     """
-    assert processes.run(code, tmp_path) == "6.0 9.0"
+    assert processes.run_preloaded(code, tmp_path) == "6.0 9.0"
 
 
 def test_threads_share_the_first_build(name, device):

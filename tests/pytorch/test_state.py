@@ -175,7 +175,7 @@ def test_loads_and_redefinitions_race_with_calls(device, tmp_path):
         thread.join()
     print(seen - {{2, 3, (2, 2), (3, 3)}}, op(x).item())
     """
-    assert processes.run(code, tmp_path) == "set() 2.0"
+    assert processes.run_preloaded(code, tmp_path) == "set() 2.0"
 
 
 @pytest.mark.parametrize("lock", ["pause", "compiler", "registration"])

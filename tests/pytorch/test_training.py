@@ -223,7 +223,9 @@ def test_a_changed_backward_is_never_stale(name, tmp_path):
     print(round(x.grad[0].item()))
     """
     outputs = [
-        processes.run(code.format(factor=factor), tmp_path, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
+        processes.run_preloaded(
+            code.format(factor=factor), tmp_path, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor"
+        )
         for factor in (2, 3, 3)
     ]
     assert outputs == ["2.0\n5.0\n1", "3.0\n5.0\n1", "3.0\n5.0\n1"]
