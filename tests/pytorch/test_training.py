@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import languages, processes
+from support import languages, libtorch, processes
 from support.graphs import define
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -243,9 +243,9 @@ def test_export_and_aot_inductor_from_a_bundle(device, name, tmp_path):
     x, w = torch.randn(4, 8, device=device), torch.randn(8, device=device)
     exported = torch.export.export(Model(), (x, w), dynamic_shapes=({0: torch.export.Dim("n")}, None))
     torch.testing.assert_close(exported.module()(x[:3], w), 2 * rms_norm(x[:3] + 1, w))
-    quickly = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+
     package = torch._inductor.aoti_compile_and_package(
-        exported, package_path=str(tmp_path / "model.pt2"), inductor_configs=quickly
+        exported, package_path=str(tmp_path / "model.pt2"), inductor_configs=libtorch.QUICKLY
     )
     tto.save(tmp_path / "ops.tto", [op.build(x, w)])
     code = f"""

@@ -8,7 +8,7 @@ import torch
 
 from torch_tvm_ops.builder import locate, standalone
 
-QUICKLY = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+QUICKLY = {"aot_inductor.compile_wrapper_opt_level": "O0"}
 
 
 def offer_cuda(monkeypatch, folder):
