@@ -3,11 +3,14 @@
 import pytest
 import torch
 from support.traced import assert_like_eager, assert_same, of_tensors
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
+from torch_tvm_ops.frontends.traced import fakes
 from torch_tvm_ops.pytorch.traced.entry import compile_graph
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
+aten = torch.ops.aten
 
 
 @pytest.fixture(params=["op", "back end"])
@@ -59,6 +62,49 @@ NORMS = {
 def test_a_norm_of_bfloat16_with_float32_parameters(native, norm):
     x, w = torch.randn(3, 4, 4).bfloat16().requires_grad_(), torch.randn(4, requires_grad=True)
     assert_like_eager(native(norm), norm, x, w, atol=0.1, rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("operator", "statistics", "training"),
+    [
+        (aten.native_batch_norm.default, 2, [True]),
+        (aten._native_batch_norm_legit.default, 2, [True]),
+        (aten._native_batch_norm_legit.no_stats, 0, [True]),
+        (aten._native_batch_norm_legit_functional.default, 2, [True]),
+        (aten._native_batch_norm_legit_no_training.default, 2, []),
+        (aten._batch_norm_with_update.default, 2, []),
+        (aten._batch_norm_with_update_functional.default, 2, []),
+        (aten._batch_norm_no_update.default, 2, []),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_form_of_batch_norm_has_eager_s_dtypes(operator, statistics, training, dtype):
+    def dtypes():
+        parameters = [torch.ones(4, dtype=dtype) for _ in range(2 + statistics)]
+        results = operator(torch.ones(3, 4, dtype=torch.bfloat16), *parameters, *training, 0.1, 1e-5)
+        return [result.dtype for result in results]
+
+    fakes.correct(mode := FakeTensorMode())
+    with mode:
+        traced = dtypes()
+    assert traced == dtypes()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])
+def test_a_norm_updates_its_statistics_in_half_precision(kind, dtype, device):
+    def run(wrap):
+        torch.manual_seed(0)
+        norm = kind(4, affine=True, track_running_stats=True).to(device, dtype)
+        wrapped, x = wrap(norm), torch.randn(8, 4, 5).to(device, dtype).requires_grad_()
+        for is_training in (True, True, False):
+            norm.train(is_training)
+            (y := wrapped(x)).backward(torch.randn_like(y))
+        return y, x.grad, norm.weight.grad, *norm.buffers()
+
+    ours = run(lambda norm: torch.compile(norm, backend=compile_graph, fullgraph=True))
+    torch.testing.assert_close(ours, run(lambda norm: norm), atol=0.05, rtol=0.02)
 
 
 def test_results_that_have_their_first_arguments_dtype(native):

@@ -55,6 +55,12 @@ def _norm(x: torch.Tensor, *others: Any) -> _Dtypes:
     return {1: torch.float32, 2: torch.float32} if is_mixed else {}
 
 
+def _updating_norm(x: torch.Tensor, *others: Any) -> _Dtypes:
+    """The last two results are the new running statistics. They keep their dtypes; torch widens them."""
+    _, _, mean, variance, *_ = others
+    return _norm(x, *others) | {-2: mean.dtype, -1: variance.dtype}
+
+
 def _like_the_first(x: torch.Tensor, *_: Any) -> _Dtypes:
     return {0: x.dtype}
 
@@ -69,10 +75,10 @@ _TRUE_DTYPES: dict[Any, Callable[..., _Dtypes]] = {
     aten.native_batch_norm.default: _norm,
     aten._native_batch_norm_legit.default: _norm,
     aten._native_batch_norm_legit.no_stats: _norm,
-    aten._native_batch_norm_legit_functional.default: _norm,
+    aten._native_batch_norm_legit_functional.default: _updating_norm,
     aten._native_batch_norm_legit_no_training.default: _norm,
     aten._batch_norm_with_update.default: _norm,
-    aten._batch_norm_with_update_functional.default: _norm,
+    aten._batch_norm_with_update_functional.default: _updating_norm,
     aten._batch_norm_no_update.default: _norm,
     aten.native_group_norm_backward.default: _like_the_first,
     aten.normal.Tensor_Tensor: _like_the_first,
