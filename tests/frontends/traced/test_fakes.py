@@ -1,4 +1,4 @@
-"""Operators whose fake results torch gets wrong, in some release."""
+"""Operators that torch traces wrongly, in some release: their fake results, or the formulas in their place."""
 
 import pytest
 import torch
@@ -114,6 +114,29 @@ def test_results_that_have_their_first_arguments_dtype(native):
 
     x, y = torch.randn(5).bfloat16(), torch.rand(5)
     assert_same(native(function)(x, y), function(x, y), atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_margin_losses(native, reduction, device):
+    def function(x, labels, weight):
+        return [
+            functional.multilabel_margin_loss(x, labels, reduction=reduction),
+            functional.multilabel_margin_loss(x[0], labels[0], reduction=reduction),
+            functional.multi_margin_loss(x, labels[:, 3], reduction=reduction),
+            functional.multi_margin_loss(x[0], labels[0, 0], 2, 0.5, weight, reduction=reduction),
+        ]
+
+    x = torch.tensor(
+        [[0.5, -1, 2, 0.25], [1, 0, 0, 3], [2, 1, 0.5, 1]], device=device
+    )  # Some margins are just met.
+    labels = torch.tensor([[1, 3, -1, 2], [-1, 2, 2, 0], [0, 0, 2, 0]], device=device)
+    assert_like_eager(native(function), function, x.requires_grad_(), labels, torch.rand(4, device=device))
+
+
+def test_torch_keeps_its_own_formulas_outside_our_traces(native):
+    before = dict(aten.multi_margin_loss.default.py_kernels)
+    native(lambda x, y: functional.multi_margin_loss(x, y))(torch.randn(2, 3), torch.tensor([0, 2]))
+    assert aten.multi_margin_loss.default.py_kernels == before
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@
 |---|---|
 | annotations.py | The op's schema, from the function's |
 | stand_ins.py | Fake tensors and symbolic numbers for a call's arguments |
+| fakes.py, substitutes.py | Correct torch where it traces something else than eager does |
 | capture.py, apart.py | Run the function on those, under `make_fx`, in another thread |
 | numbers.py | Has those numbers act as plain ones |
 | writes.py | Who owns each piece of memory, and may write there |
