@@ -1,4 +1,5 @@
 # TORCH picks the build to install, as in: make test TORCH=torch==2.13.0
+# INSTALLER is a command that takes pip's arguments.
 PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin

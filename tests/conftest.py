@@ -128,3 +128,17 @@ def triton_device(request, monkeypatch):
 
     interpreted_triton.install(monkeypatch)
     return "cpu"
+
+
+@pytest.fixture(params=["op", "back end"])
+def native(request, name):
+    """Makes a function of tensors native, in each of the two ways that trace it."""
+    from support.traced import of_tensors
+
+    from torch_tvm_ops.pytorch.traced.entry import compile_graph
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        if request.param == "op":
+            yield lambda function: of_tensors(name, function)
+        else:
+            yield lambda function: torch.compile(function, backend=compile_graph, fullgraph=True)

@@ -21,7 +21,8 @@ def test_examples(page, device, tmp_path):
     for module in ("cutlass", "triton", "liger_kernel"):
         if re.search(rf"^(import|from) {module}", code, re.MULTILINE):
             pytest.importorskip(module)
-    run = processes.run if page.name == "README.md" else processes.run_preloaded  # One starts from nothing.
+    # The README also shows that a new Python will do.
+    run = processes.run if page.name == "README.md" else processes.run_preloaded
     assert run(f"import os\nos.chdir({str(tmp_path)!r})\n{code}\nprint('done')", tmp_path).endswith("done")
 
 

@@ -22,8 +22,8 @@ import torch_tvm_ops as tto
 """
 
 
-def _prepared(code, folder, environment):
-    """The script, and the variables that it runs with."""
+def _write_script(code, folder, environment):
+    """Returns its path, and the variables that it runs with."""
     script = Path(folder) / f"script{len(list(Path(folder).glob('script*.py')))}.py"
     script.write_text(PREAMBLE + textwrap.dedent(code))
     # The script may import the file of the test that runs it.
@@ -38,7 +38,7 @@ def _prepared(code, folder, environment):
 
 
 def start(code, folder, **environment):
-    script, variables = _prepared(code, folder, environment)
+    script, variables = _write_script(code, folder, environment)
     return subprocess.Popen(
         [sys.executable, script], env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
@@ -56,16 +56,19 @@ def run(code, folder, **environment):
 
 def run_preloaded(code, folder, **environment):
     """As `run`, but five seconds sooner, for a script that is not about imports or about its exit. It is forked
-    from a process that has imported torch's compilers and TVM, and nothing of ours."""
+    from a process that has imported torch's compilers and TVM, and nothing of ours. So a variable that those
+    read on import has no effect."""
     if torch.cuda.is_available():  # A child of a process that has imported TVM cannot use CUDA.
         return run(code, folder, **environment)
-    script, variables = _prepared(code, folder, environment)
+    script, variables = _write_script(code, folder, environment)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._inductor.compile_fx", "tvm"])
     child = context.Process(target=_execute, args=(script, variables))
     child.start()
     child.join(TIMEOUT)
-    child.kill()
+    if child.is_alive():
+        child.kill()
+        raise TimeoutError(script)
     assert child.exitcode == 0, script.with_suffix(".err").read_text()
     return script.with_suffix(".out").read_text().strip()
 

@@ -1,4 +1,4 @@
-"""Operators that torch traces wrongly, in some release: their fake results, or the formulas in their place."""
+"""Operators whose fake results torch gets wrong, in some release."""
 
 import pytest
 import torch
@@ -11,15 +11,6 @@ from torch_tvm_ops.pytorch.traced.entry import compile_graph
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
 aten = torch.ops.aten
-
-
-@pytest.fixture(params=["op", "back end"])
-def native(request, name):
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        if request.param == "op":
-            yield lambda function: of_tensors(name, function)
-        else:
-            yield lambda function: torch.compile(function, backend=compile_graph, fullgraph=True)
 
 
 def test_unique(native, device):
@@ -65,7 +56,7 @@ def test_a_norm_of_bfloat16_with_float32_parameters(native, norm):
 
 
 @pytest.mark.parametrize(
-    ("operator", "statistics", "training"),
+    ("operator", "buffers", "flags"),
     [
         (aten.native_batch_norm.default, 2, [True]),
         (aten._native_batch_norm_legit.default, 2, [True]),
@@ -79,10 +70,10 @@ def test_a_norm_of_bfloat16_with_float32_parameters(native, norm):
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_each_form_of_batch_norm_has_eager_s_dtypes(operator, statistics, training, dtype):
+def test_each_form_of_batch_norm_has_the_dtypes_of_eager(operator, buffers, flags, dtype):
     def dtypes():
-        parameters = [torch.ones(4, dtype=dtype) for _ in range(2 + statistics)]
-        results = operator(torch.ones(3, 4, dtype=torch.bfloat16), *parameters, *training, 0.1, 1e-5)
+        parameters = [torch.ones(4, dtype=dtype) for _ in range(2 + buffers)]
+        results = operator(torch.ones(3, 4, dtype=torch.bfloat16), *parameters, *flags, 0.1, 1e-5)
         return [result.dtype for result in results]
 
     fakes.correct(mode := FakeTensorMode())
@@ -116,29 +107,6 @@ def test_results_that_have_their_first_arguments_dtype(native):
     assert_same(native(function)(x, y), function(x, y), atol=0.01, rtol=0.02)
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
-def test_margin_losses(native, reduction, device):
-    def function(x, labels, weight):
-        return [
-            functional.multilabel_margin_loss(x, labels, reduction=reduction),
-            functional.multilabel_margin_loss(x[0], labels[0], reduction=reduction),
-            functional.multi_margin_loss(x, labels[:, 3], reduction=reduction),
-            functional.multi_margin_loss(x[0], labels[0, 0], 2, 0.5, weight, reduction=reduction),
-        ]
-
-    x = torch.tensor(
-        [[0.5, -1, 2, 0.25], [1, 0, 0, 3], [2, 1, 0.5, 1]], device=device
-    )  # Some margins are just met.
-    labels = torch.tensor([[1, 3, -1, 2], [-1, 2, 2, 0], [0, 0, 2, 0]], device=device)
-    assert_like_eager(native(function), function, x.requires_grad_(), labels, torch.rand(4, device=device))
-
-
-def test_torch_keeps_its_own_formulas_outside_our_traces(native):
-    before = dict(aten.multi_margin_loss.default.py_kernels)
-    native(lambda x, y: functional.multi_margin_loss(x, y))(torch.randn(2, 3), torch.tensor([0, 2]))
-    assert aten.multi_margin_loss.default.py_kernels == before
-
-
 @pytest.fixture
 def wide(name):
     """An operator whose fake result has the wrong dtype."""
@@ -159,7 +127,7 @@ def test_a_fault_that_is_not_corrected_is_reported(name, wide):
         of_tensors(name, lambda x: wide(x) * 2)(x)
 
 
-def test_such_a_fault_is_reported_in_a_backward_too(name, wide):
+def test_a_wrong_fake_dtype_is_reported_in_a_backward(name, wide):
     class Copy(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, gradient: wide(gradient))

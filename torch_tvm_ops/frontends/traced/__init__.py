@@ -4,13 +4,13 @@
 |---|---|
 | annotations.py | The op's schema, from the function's |
 | stand_ins.py | Fake tensors and symbolic numbers for a call's arguments |
-| fakes.py, substitutes.py | Correct torch where it traces something else than eager does |
 | capture.py, apart.py | Run the function on those, under `make_fx`, in another thread |
 | numbers.py | Has those numbers act as plain ones |
 | writes.py | Who owns each piece of memory, and may write there |
 | layouts.py | Keeps eager's strides through operators that work in place |
 | refusals.py | What a function may not do, and the error that says so |
 | decompositions.py | The operators that torch spells out in simpler ones while it traces |
+| fakes.py, early_decompositions.py | Correct torch where its traces differ from eager |
 | formulas.py | torch's symbolic numbers and guards as our expressions |
 | steps.py | The graph as plain data |
 | header.py | The signature of the calls that it holds for |

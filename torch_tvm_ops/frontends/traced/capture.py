@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_tvm_ops.spec.arrangement import Leaves
 
-from . import refusals, substitutes
+from . import refusals
 from .apart import apart
 from .formulas import SYMBOLIC, NoFormula
 from .header import Header, is_input
@@ -126,7 +126,6 @@ def _settings() -> Iterator[None]:
 
     with (
         mock.patch("math.sqrt", sqrt),
-        substitutes.corrected(),
         torch.autograd.set_detect_anomaly(False),
         torch._inductor.config.patch(enable_auto_functionalized_v2=False),
         torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False),

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from . import early_decompositions
+
 aten = torch.ops.aten
+early_decompositions.correct()  # Both the tracer and the back end import this file before they trace.
 
 _ELEMENTWISE = """
     celu deg2rad elu elu_backward frac gelu_backward glu glu_backward hardshrink hardsigmoid

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from torch_tvm_ops.builder import garbage, runtime, tvm_patches
 from torch_tvm_ops.errors import DefinitionError
-from torch_tvm_ops.frontends.traced import decompositions, fakes, substitutes
+from torch_tvm_ops.frontends.traced import decompositions, fakes
 from torch_tvm_ops.frontends.traced.formulas import NoFormula
 from torch_tvm_ops.frontends.traced.function import Settings
 from torch_tvm_ops.frontends.traced.refusals import Refused
@@ -54,7 +54,6 @@ def compile_graph(
     )
     with (
         garbage.uncollected(),
-        substitutes.corrected(),
         torch._functorch.config.patch(recompute_views=True, enable_autograd_cache=False),
         torch._inductor.config.patch(enable_auto_functionalized_v2=False),
     ):
