@@ -3,9 +3,11 @@
 import pytest
 import torch
 from support.traced import assert_like_eager, of_tensors
+from torch._dispatch.python import enable_python_dispatcher
 from torch.nn import functional
 
 import torch_tvm_ops as tto
+from torch_tvm_ops.frontends.traced import decompositions  # noqa: F401 (It makes the corrections.)
 
 pytestmark = pytest.mark.usefixtures("quick_linker")
 
@@ -39,3 +41,35 @@ def test_margin_losses(native, reduction, device):
 def test_a_wrong_shape_is_refused(loss, message, name):
     with pytest.raises(tto.CompileError, match=message):
         of_tensors(name, loss)(torch.randn(2, 3), torch.zeros(2, 3, dtype=torch.int64))
+
+
+NETWORKS = {
+    "tanh": lambda: torch.nn.RNN(2, 3, 2, dropout=0.5),
+    "relu": lambda: torch.nn.RNN(2, 3, 2, "relu", bias=False, dropout=0.5),
+    "GRU": lambda: torch.nn.GRU(2, 3, 3, batch_first=True, dropout=0.5),
+    "LSTM": lambda: torch.nn.LSTM(2, 3, 2, dropout=0.5, bidirectional=True),
+    "projected": lambda: torch.nn.LSTM(2, 3, 2, proj_size=2),
+}
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("make", NETWORKS.values(), ids=NETWORKS)
+def test_a_recurrent_network_is_decomposed_like_eager(make, is_training, device):
+    """cuDNN has a generator of its own, so eager draws the same masks only without it."""
+    network, x = make().to(device).train(is_training), torch.randn(4, 5, 2, device=device, requires_grad=True)
+
+    def decomposed(x):
+        with enable_python_dispatcher():
+            return network(x)
+
+    with torch.backends.cudnn.flags(enabled=False):
+        assert_like_eager(decomposed, network, x, atol=1e-4, rtol=1e-4)
+
+
+def test_an_op_keeps_the_dropout_of_a_recurrent_network(name, device):
+    def function(x, weight):
+        return torch.rnn_tanh(x, x.expand(2, -1, -1), [weight] * 4, False, 2, 0.5, True, False, False)
+
+    x, weight = torch.randn(1, 8, 4, device=device), torch.randn(4, 4, device=device)
+    with torch.backends.cudnn.flags(enabled=False):
+        assert_like_eager(of_tensors(name, function), function, x, weight, atol=1e-4, rtol=1e-4)

@@ -4,21 +4,58 @@ Its Python dispatcher runs these before a trace sees the operator, so neither a 
 decompositions.py can take their place.
 """
 
+import functools
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._decomp.decompositions import Reduction, apply_loss_reduction
+from torch.utils import _pytree as pytree
 
 aten = torch.ops.aten
 
 
 def correct() -> None:
     """For the whole process, as Dynamo uses them before it calls a back end. Eager never does."""
-    for operator, decomposition in (
-        (aten.multi_margin_loss.default, _multi_margin_loss),
-        (aten.multilabel_margin_loss_forward.default, _multilabel_margin_loss),
-    ):
-        operator.py_kernels[torch._C.DispatchKey.Autograd] = decomposition
+    autograd, composite = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    corrections: dict[Any, Callable[..., Any]] = {
+        aten.multi_margin_loss.default: _multi_margin_loss,
+        aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
+    }
+    for network in (aten.rnn_tanh.input, aten.rnn_relu.input, aten.gru.input, aten.lstm.input):
+        if autograd in network.py_kernels:
+            corrections[network] = functools.partial(_layer_by_layer, network.py_kernels[autograd])
+    for operator, decomposition in corrections.items():
+        for key in operator.py_kernels.keys() & {autograd, composite}:
+            operator.py_kernels[key] = decomposition
         operator._dispatch_cache.clear()
+
+
+def _layer_by_layer(
+    network: Callable[..., tuple[Tensor, ...]],
+    x: Tensor,
+    state: Any,  # a tensor, or an LSTM's two
+    parameters: list[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    is_training: bool,
+    is_bidirectional: bool,
+    is_batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """Gives torch's one layer at a time, as it never applies the dropout between them. In torch 2.11, an
+    LSTM's last states also have a dimension too many."""
+    x = x.transpose(0, 1) if is_batch_first else x
+    directions, count, last_states = 1 + is_bidirectional, len(parameters) // layers, []
+    for layer in range(layers):
+        first = pytree.tree_map(itemgetter(slice(layer * directions, (layer + 1) * directions)), state)
+        own = parameters[layer * count : (layer + 1) * count]
+        x = torch.dropout(x, dropout, True) if layer and dropout and is_training else x
+        x, *last = network(x, first, own, has_biases, 1, 0.0, is_training, is_bidirectional, False)
+        last_states.append(map(Tensor.reshape_as, last, pytree.tree_leaves(first)))
+    return x.transpose(0, 1) if is_batch_first else x, *map(torch.cat, zip(*last_states, strict=True))
 
 
 def _multi_margin_loss(
